@@ -29,8 +29,11 @@ engine = Extension(
     include_dirs=[str(CSRC)],
     language="c++",
     py_limited_api=True,  # It is a plain C library, so one wheel serves every Python.
-    # Fused multiply-adds would make the bits depend on the processor.
-    extra_compile_args=["-std=c++17", "-O3", "-g0", "-fvisibility=hidden", "-ffp-contract=off"],
+    extra_compile_args=[
+        *("-std=c++17", "-O3", "-g0", "-fvisibility=hidden"),
+        "-ffp-contract=off",  # Fused multiply-adds would make the bits depend on the processor.
+        "-fno-math-errno",  # Or no loop with a square root would be vectorised.
+    ],
     # The ops find the loaded engine by this name.
     extra_link_args=["-pthread", "-ldl", "-Wl,-soname,libkps_engine.so"],
 )

@@ -7,11 +7,11 @@ import keras
 
 from kps.checkpoint.backup import Backup
 from kps.checkpoint.files import Shelf
-from kps.checkpoint.storage import open_storage
 from kps.frontends.keras import fit, internals
 from kps.frontends.keras.weights_file import KerasWeightsFile
 from kps.frontends.tensorflow import gfile
 from kps.runtime import session
+from kps.storage.directory import open_storage
 
 
 class BackupAndRestore(keras.callbacks.Callback):

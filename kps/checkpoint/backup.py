@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from kps.checkpoint.files import DamagedError, Manifest, Shelf, age_of
+from kps.checkpoint.tables import TableParts
 from kps.checkpoint.writer import writer_for
 from kps.collectives import objects
-from kps.errors import ConfigError
+from kps.errors import ConfigError, PeerLostError
 from kps.log import logger
 from kps.replica import sync
 from kps.replica.interface import BestWeights, Callbacks, Replica
 from kps.runtime import encoding, session
+from kps.tables import table as tables
 
 
 class WeightsFile(Protocol):
@@ -62,9 +64,10 @@ class Backup:
         self.each_epoch, self._deletes, self.file = each_epoch, deletes, file
         self._shelf, self._replica, self._callbacks = shelf, replica, callbacks
         self._writer = writer_for(shelf.directory, session.current().settings.stall_timeout)
+        self._parts = TableParts(shelf, replica.tables)
 
     def save(self, epoch: int, step: int, steps: int | None) -> None:
-        """Rank 0 copies the state, and writes that in the background."""
+        """Rank 0 copies the state, and writes that in the background. It waits for the tables."""
         if session.rank() != 0:
             return
         replica, file = self._replica, self.file
@@ -84,7 +87,12 @@ class Backup:
         best = self._callbacks.best_weights()
         try:
             with file.training_weights():
-                self._writer.start(functools.partial(self._write, manifest, file.contents(best)))
+                contents, name = file.contents(best), ""
+            if replica.tables():
+                self.finish_saving()  # It removes the files that no manifest names.
+                self._shelf.tidy()
+                manifest = manifest._replace(tables=self._parts.save(name := manifest.new_name()))
+            self._writer.start(functools.partial(self._write, manifest, contents, name))
         except Exception as error:  # A layer may save itself in its own way.
             self._writer.start(functools.partial(self._report, _brief(repr(error))))
 
@@ -98,8 +106,16 @@ class Backup:
         self.finish_saving()
         try:
             own = shelf.names()
-            if job.rank == 0 and not own:
-                shelf.check_writable()
+            if replica.tables():
+                tables.serve_parts()
+                objects.survey("the wait for the servers of tables", None)
+            if job.rank == 0 and replica.tables():
+                self._parts.check_shared()
+            elif job.rank == 0 and not own:
+                with shelf.probe():
+                    pass
+        except PeerLostError:
+            raise
         except Exception as error:
             problem = f"{job.name} cannot use {shelf.directory}: {_brief(error)}."
             raise job.fail(ConfigError(problem)) from error
@@ -135,9 +151,9 @@ class Backup:
         except Exception as error:
             logger.warning("Cannot empty %s: %s.", self._shelf.directory, _brief(error))
 
-    def _write(self, manifest: Manifest, weights: bytes) -> str:
+    def _write(self, manifest: Manifest, weights: bytes, name: str) -> str:
         try:
-            return f"Saved {self._shelf.directory}/{self._shelf.add(manifest, weights)}."
+            return f"Saved {self._shelf.directory}/{self._shelf.add(manifest, weights, name)}."
         except Exception as error:  # Each file system has classes of its own.
             return self._report(_brief(error))
 
@@ -150,10 +166,15 @@ class Backup:
         where = f"{self._shelf.directory}/{name}"
         try:
             with self._shelf.open(name) as (manifest, weights):
+                self._parts.check_fit(manifest.tables)
                 self._replica.build_optimizers([manifest.optimizers])
                 best = self.file.load(weights, manifest)
             if self._replica.updates() != manifest.updates:  # Keras only warns.
                 raise ValueError("its optimizer is not this one")
+            if manifest.tables:
+                self._parts.load(manifest.tables)
+        except PeerLostError:
+            raise
         except DamagedError as damage:
             logger.warning("%s is damaged: %s. Trying the one before it.", where, damage)
             return None

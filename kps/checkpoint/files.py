@@ -5,18 +5,20 @@ import hashlib
 import json
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kps.checkpoint.storage import Storage
 from kps.errors import ConfigError
 from kps.runtime import encoding
+from kps.storage.directory import Storage, located
 
-FORMAT = 1
+_PLAIN_FORMAT, FORMAT = 1, 2  # The second has tables.
 _KEPT = 2
 _WEIGHTS, _MANIFEST = ".weights.h5", ".json"
-_FILE = re.compile(r"(?:unfinished-)?(checkpoint-(\d+)-(\d+)-[0-9a-f]{8})\.(?:weights\.h5|json)")
+_FILE = re.compile(
+    r"(?:unfinished-)?(checkpoint-(\d+)-(\d+)-[0-9a-f]{8})\.(?:weights\.h5|json|rows-\d+)"
+)
 
 
 class DamagedError(Exception):
@@ -36,6 +38,10 @@ class Manifest(NamedTuple):
     # The first release did not write these two.
     optimizer_kinds: list[str] | None = None
     layers: dict[str, str] | None = None
+    tables: dict[str, Any] | None = None  # See kps.checkpoint.tables.
+
+    def new_name(self) -> str:
+        return f"checkpoint-{self.updates:09d}-{self.epoch:04d}-{secrets.token_hex(4)}"
 
 
 def age_of(name: str) -> tuple[int, int]:
@@ -48,26 +54,43 @@ class Shelf:
     """A checkpoint exists once its manifest does, and that is written last."""
 
     def __init__(self, directory: str, storage: Storage) -> None:
-        self.directory = directory
+        self.directory, self.location = directory, located(directory)
         self.damaged: set[str] = set()
         self._storage = storage
 
     def names(self) -> list[str]:
         return [name for name, file in self._files() if file == name + _MANIFEST]
 
-    def check_writable(self) -> None:
+    def has(self, files: Iterable[str]) -> bool:
+        return set(files) <= set(self._storage.names())
+
+    @contextlib.contextmanager
+    def probe(self) -> Iterator[str]:
+        """Writes a small file, which is there meanwhile under this name."""
         name = f"checkpoint-0-0-{secrets.token_hex(4)}{_WEIGHTS}"
         with self._storage.writing(name) as path:
             path.write_bytes(b"kps")
-        self._storage.remove(name)
+        try:
+            yield name
+        finally:
+            self._storage.remove(name)
 
-    def add(self, manifest: Manifest, weights: bytes) -> str:
-        name = f"checkpoint-{manifest.updates:09d}-{manifest.epoch:04d}-{secrets.token_hex(4)}"
-        self._keep_only(self.names())  # What a killed save has left may be filling the disk.
+    def tidy(self) -> None:
+        """What a killed save has left may be filling the disk."""
+        self._keep_only(self.names())
+
+    def add(self, manifest: Manifest, weights: bytes, name: str = "") -> str:
+        """With `name`, the caller has tidied up, and has had the tables written under that."""
+        if not name:
+            name = manifest.new_name()
+            self.tidy()
         with self._storage.writing(name + _WEIGHTS) as path:
             path.write_bytes(weights)
         digest = hashlib.sha256(weights).hexdigest()
         fields = {"format": FORMAT, "weights_sha256": digest, **manifest._asdict()}
+        if not fields["tables"]:  # So that an earlier kps can read it.
+            del fields["tables"]
+            fields["format"] = _PLAIN_FORMAT
         with self._storage.writing(name + _MANIFEST) as path:
             path.write_text(json.dumps({**fields, "sha256": _digest(fields)}))
         earlier = sorted(set(self.names()) - self.damaged - {name}, key=age_of)
@@ -98,10 +121,22 @@ class Shelf:
         ]
 
     def _keep_only(self, names: list[str]) -> None:
+        spare = [(name, file) for name, file in self._files() if name not in names]
+        has_rows = any(".rows-" in file for _, file in spare)
+        needed = {file for name in names if has_rows for file in self._rows_of(name)}
         # Manifests first, so that a kill in between leaves nothing that looks damaged.
-        for name, file in sorted(self._files(), key=lambda f: (age_of(f[0]), f[1])):
-            if name not in names:
+        for _, file in sorted(spare, key=lambda f: (not f[1].endswith(_MANIFEST), age_of(f[0]))):
+            if file not in needed:
                 self._storage.remove(file)
+
+    def _rows_of(self, name: str) -> list[str]:
+        """A checkpoint's rows may lie in the files of earlier ones."""
+        try:
+            with self._storage.reading(name + _MANIFEST) as path:
+                tables = _checked(path.read_bytes(), name).get("tables")
+        except DamagedError:
+            return []
+        return [file for save in tables["saves"] for file, _ in save] if tables else []
 
 
 def _checked(text: bytes, where: str) -> dict[str, Any]:
@@ -112,9 +147,9 @@ def _checked(text: bytes, where: str) -> dict[str, Any]:
         raise DamagedError("its manifest cannot be read") from None
     if not intact:
         raise DamagedError("its manifest is not the one that was written")
-    if fields["format"] != FORMAT:
+    if fields["format"] not in (_PLAIN_FORMAT, FORMAT):
         raise ConfigError(
-            f"{where} has format {fields['format']}, and this kps reads only format {FORMAT}. "
+            f"{where} has format {fields['format']}, and this kps reads up to format {FORMAT}. "
             "Upgrade kps, or use another backup_dir."
         )
     return fields

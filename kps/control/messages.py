@@ -32,6 +32,7 @@ class Member:
     control: str = ""  # Its control port's address, where membership may change.
     gpu: bool = False  # Whether its machine may have one.
     encrypts: bool = False
+    leaving: bool = False  # Whether it has been told to end, and so is to hand over its tables.
 
     @property
     def task(self) -> str:

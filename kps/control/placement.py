@@ -1,7 +1,9 @@
-"""Which part of each exchange every process sums."""
+"""Which part of each exchange every process sums, and which processes hold tables."""
 
 from collections import Counter
 from collections.abc import Sequence
+
+from kps.control.messages import Member
 
 
 def host_shares(n: int, k: int) -> tuple[float, float]:
@@ -33,3 +35,14 @@ def shares(hosts: Sequence[int], workers: int) -> list[float]:
     return [of_worker_host / on_worker_host[host] for host in hosts[:workers]] + [
         of_ps_host / on_ps_host[host] if host in on_ps_host else 0.0 for host in hosts[workers:]
     ]
+
+
+def holders(members: Sequence[Member], hosts: Sequence[int]) -> set[int]:
+    """The ps tasks, or else one worker of each host. Every worker needs a link to each of them."""
+    able = [i for i, member in enumerate(members) if member.type == "ps"]
+    able = able or [i for i, member in enumerate(members) if member.works]
+    able = [i for i in able if not members[i].leaving] or able
+    if not members[able[0]].works:
+        return set(able)
+    firsts = {hosts[i]: i for i in reversed(able)}
+    return set(firsts.values() if len(firsts) > 1 else able[:2])  # Two, for a second copy.

@@ -47,6 +47,7 @@ class Peer:
     port: int
     host: int
     share: float
+    holds_tables: bool
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class Engine:
         self.local_name: str = self.library.kps_local_name(self.handle).decode()
 
     def inherit(self, last: "Engine") -> None:
-        """Before `join`: stops the last generation's engine, and takes over its good links."""
+        """Before `join`: stops the last engine, and takes over its links and tables."""
         self.library.kps_inherit(self.handle, last.handle)
 
     def join(self, plan: Plan, settings: Settings) -> None:

@@ -34,16 +34,16 @@ class Absence(IntEnum):
     GO_ON, CANCEL, FORBID = range(3)
 
 
-def _fields(**types: Any) -> list[tuple[str, Any]]:
+def fields(**types: Any) -> list[tuple[str, Any]]:
     return list(types.items())
 
 
 class CError(ctypes.Structure):
-    _fields_ = _fields(kind=c_int32, culprit=c_int32, message=ctypes.c_char * 4096)
+    _fields_ = fields(kind=c_int32, culprit=c_int32, message=ctypes.c_char * 4096)
 
 
 class CTask(ctypes.Structure):
-    _fields_ = _fields(
+    _fields_ = fields(
         name=c_char_p,
         incarnation=c_char_p,
         address=c_char_p,
@@ -52,11 +52,12 @@ class CTask(ctypes.Structure):
         port=c_int32,
         host=c_int32,
         share=c_double,
+        holds_tables=c_int32,
     )
 
 
 class CPlan(ctypes.Structure):
-    _fields_ = _fields(
+    _fields_ = fields(
         tasks=POINTER(CTask),
         task_count=c_int32,
         worker_count=c_int32,
@@ -75,7 +76,7 @@ class CPlan(ctypes.Structure):
 
 
 class CTensor(ctypes.Structure):
-    _fields_ = _fields(
+    _fields_ = fields(
         input=c_void_p,
         output=c_void_p,
         bytes=c_uint64,
@@ -88,7 +89,7 @@ class CTensor(ctypes.Structure):
 
 
 class CRequest(ctypes.Structure):
-    _fields_ = _fields(
+    _fields_ = fields(
         name=c_char_p,
         title=c_char_p,
         op=c_int32,
@@ -118,7 +119,7 @@ STATS = (
 
 
 class CStats(ctypes.Structure):
-    _fields_ = _fields(**dict.fromkeys(STATS, c_uint64))
+    _fields_ = fields(**dict.fromkeys(STATS, c_uint64))
 
 
 # The result type, then the arguments.
@@ -146,6 +147,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "kps_dump_stacks_on": (None, c_int32, c_int32),
     "kps_add_checkers": (c_int32, c_int32),
     "kps_set_default": (None, c_void_p),
+    "kps_default_count": (c_int64,),
     "kps_close": (None, c_void_p),
     "kps_start_weighted": (c_void_p, c_void_p, POINTER(CRequest), c_double),
     "kps_try": (c_void_p, c_void_p, POINTER(CRequest), c_void_p, c_void_p),
@@ -174,9 +176,14 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
 
 @functools.cache
 def load() -> ctypes.CDLL:
+    return declared({})
+
+
+def declared(more: dict[str, tuple[Any, ...]]) -> ctypes.CDLL:
+    """With the functions of another header too."""
     try:
         library = ctypes.CDLL(str(LIBRARY))
-        for name, (result, *arguments) in _FUNCTIONS.items():
+        for name, (result, *arguments) in (_FUNCTIONS | more).items():
             function = getattr(library, name)
             function.restype, function.argtypes = result, arguments
     except (OSError, AttributeError) as error:

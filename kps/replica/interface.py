@@ -6,6 +6,7 @@ from enum import IntEnum
 from typing import Any, Protocol
 
 from kps.collectives.backend import Backend
+from kps.tables.table import Table
 
 Variable = Any  # With a name, a shape, a dtype, `numpy()` and `assign(value)`.
 Logs = dict[str, Any]
@@ -67,6 +68,9 @@ class Replica(Protocol):
     def accumulated_batches(self) -> list[int]:
         """For each optimizer that accumulates and then waits for the others."""
 
+    def tables(self) -> Sequence[Table]:
+        """Those whose rows live on the servers."""
+
     def seeds(self) -> list[Variable]: ...
 
     def metric_state(self) -> list[Variable]: ...
@@ -83,7 +87,7 @@ class Replica(Protocol):
         """The `kps.training.strategies.Strategy` of each distributed optimizer."""
 
     def finish_update(self) -> None:
-        """Applies an update that the last step has left in flight."""
+        """Applies an update that the last step has left in flight, here or to the tables."""
 
 
 class Callbacks(Protocol):

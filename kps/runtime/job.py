@@ -19,7 +19,7 @@ from kps.control.messages import Generation, Member, Proposal, Record, Status
 from kps.control.presence import Presence
 from kps.control.rendezvous import Rendezvous
 from kps.control.sockets import Sockets
-from kps.engine import library, nvidia
+from kps.engine import library, nvidia, tables
 from kps.engine.engine import Engine, Plan
 from kps.engine.library import STATS, CStats, State
 from kps.errors import ConfigError, KpsError, PeerLostError, TerminatedError
@@ -28,6 +28,7 @@ from kps.runtime import exposure, files, launcher, planning, regrouping
 from kps.runtime.signals import TERMINATED_STATUS, Termination
 from kps.status.monitor import Monitor
 from kps.status.picture import Picture, listed
+from kps.storage import parts
 from kps.version import VERSION
 
 T = TypeVar("T")
@@ -48,6 +49,8 @@ class Replay(Protocol):
 
     def run(self, title: str, action: Callable[[], T], *, root: int | None = None) -> T: ...
 
+    def run_alone(self, action: Callable[[], T]) -> T: ...
+
 
 class Unfinished(Protocol):
     def land(self) -> None:
@@ -58,6 +61,7 @@ class Job:
     """Joins when it is made. A job of one opens no socket and loads no engine.
 
     Attributes:
+        id: The same on all its tasks, in every generation. Empty if there are no others.
         presence: Only where membership may change.
         replay: Likewise, and only on a worker.
         forked: Whether this is a child process of the member, forked or not.
@@ -71,7 +75,7 @@ class Job:
         self.settings = settings
         self.role = "worker" if cluster.me.type in WORKER_TYPES else cluster.me.type
         self.serves = self.role in SERVING_TYPES
-        self.name = cluster.me.name
+        self.id, self.name = "", cluster.me.name
         self.rank, self.size, self.local_rank, self.local_size = 0, 1, 0, 1
         self.failure_raised = False
         self.forked = self.has_gpus = False
@@ -90,6 +94,7 @@ class Job:
         self._earlier = CStats()  # The totals of earlier generations.
         self._failed_joins: int | None = 0  # None once it has been connected.
         self._has_joined = False  # Whether the latest regrouping made all of this task's links.
+        self._hands_over = False  # Whether that was to take its tables off it.
         self._resources = contextlib.ExitStack()
         if not cluster.alone:
             try:
@@ -108,6 +113,11 @@ class Job:
         self.refuse_child()
         assert self._engine
         return self._engine
+
+    @property
+    def task_names(self) -> list[str]:
+        """Of this generation's processes, by the engine's numbers."""
+        return [peer.name for peer in self._plan.peers] if self._plan else []
 
     @property
     def is_junior(self) -> bool:
@@ -173,6 +183,7 @@ class Job:
             "starting", f"it waits for {listed(rendezvous.awaited())}"
         )
         found = rendezvous.join(self._member)
+        self.id = found.job if isinstance(found, Status) else found.generation.id
         monitor.between = self._picture_with_no_engine
         if isinstance(found, Status):
             self.name, self.generation = self._member.name, None
@@ -214,11 +225,8 @@ class Job:
         logger.debug("%s joined, and sums %.1f%%.", self.name, 100 * plan.peers[plan.me].share)
 
     def _stay_in_touch(self, version: str, found: Proposal | Status) -> Presence:
-        job, formed, heard = (
-            (found.job, None, found)
-            if isinstance(found, Status)
-            else (found.generation.id, found, None)
-        )
+        job = self.id
+        formed, heard = (None, found) if isinstance(found, Status) else (found, None)
         record = Record(self._member.key, Generation(0, "", []), [])
         machine = planning.machine_of(self._member, formed) if formed else ""
         landmark = Landmark(job, self._member.incarnation, machine)
@@ -271,9 +279,12 @@ class Job:
         fresh = planning.open_engine(self._cluster, self.settings, self._ip)
         with contextlib.ExitStack() as closing:
             closing.callback(fresh.close)
-            member = dataclasses.replace(self._member, port=fresh.port, local_name=fresh.local_name)
+            self._hands_over = leaving = self.termination.requested
+            member = dataclasses.replace(
+                self._member, leaving=leaving, port=fresh.port, local_name=fresh.local_name
+            )
             last = self._engine
-            tasks = range(len(self._plan.peers) if self._plan else 0)
+            tasks = range(len(self.task_names))
             doubted = [task for task in tasks if last and last.doubts(task)]
             with self.presence.membership() as membership:
                 before = membership.formed
@@ -361,13 +372,15 @@ class Job:
             self._sockets.disown()
 
     def serve(self) -> None:
-        """What a ps task does: sums until the workers have finished."""
+        """What a ps task does: sums, and holds tables, until the workers have finished."""
         self.termination.defer()
+        parts.take_chores()
         try:
             while not self._serve_generation():
                 pass
-            summed = self.counters().bytes_served
+            summed, held = self.counters().bytes_served, tables.rows_here()
             hint = "" if summed else " A ps task helps only on a host that has no worker."
+            hint = hint if held is None else f" It held {held} rows of tables."
             logger.info("%s is done; it summed %d bytes.%s", self.name, summed, hint)
         finally:
             self.termination.release()
@@ -381,7 +394,10 @@ class Job:
             if self.presence:
                 self.presence.check()
             if self.termination.requested and self.presence:
-                self.fail(PeerLostError(f"{self._engine.who} has left on a SIGTERM."))
+                if tables.rows_here() is None:
+                    self.fail(PeerLostError(f"{self._engine.who} has left on a SIGTERM."))
+                elif not self._hands_over:
+                    self.fail(PeerLostError(f"{self._engine.who} has been told to end (SIGTERM)."))
             elif self.termination.requested:  # The workers may need it until they have saved.
                 self._engine.give_notice()
         try:
@@ -390,7 +406,7 @@ class Job:
                 return True
             cause = ""
         except PeerLostError as error:
-            if self.termination.requested:
+            if self.termination.requested and (tables.rows_here() is None or not self.presence):
                 raise SystemExit(TERMINATED_STATUS) from None
             if not self.presence:
                 raise

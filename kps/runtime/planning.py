@@ -39,9 +39,11 @@ def plan(formed: Proposal, me: Member, keys: Keys, settings: Settings) -> Plan:
     parts = dict(zip(summing, placement.shares([hosts[i] for i in summing], workers), strict=True))
     shares = [parts.get(i, 0.0) for i in range(len(members))]
     ips = {host: network.resolve(host) or host for host in {member.host for member in members}}
+    holders = placement.holders(members, hosts)
+    roles = [(host, shares[i], i in holders) for i, host in enumerate(hosts)]
     peers = [
-        Peer(m.name, m.incarnation, m.address, ips[m.host], m.local_name, m.port, host, share)
-        for m, host, share in zip(members, hosts, shares, strict=True)
+        Peer(m.name, m.incarnation, m.address, ips[m.host], m.local_name, m.port, *role)
+        for m, role in zip(members, roles, strict=True)
     ]
     own = [member.incarnation for member in members].index(me.incarnation)
     # A later generation would overwrite the file.

@@ -7,6 +7,7 @@ from kps.config import Settings
 from kps.control.membership import Membership
 from kps.control.messages import Member, Proposal
 from kps.control.presence import Presence
+from kps.engine import tables
 from kps.engine.engine import SIGNAL_SECONDS
 from kps.errors import DeadlineError, PeerLostError
 from kps.log import logger
@@ -70,7 +71,8 @@ def next_generation(
         if succeeded and not survivors:
             logger.info("The job has ended, so there is nothing left for %s to do.", member.name)
             raise SystemExit(0)
-        if termination.has_lasted(_TERMINATION_SECONDS if member.works else 0):
+        is_needed = member.works or (termination.requested and tables.rows_here() is not None)
+        if termination.has_lasted(_TERMINATION_SECONDS if is_needed else 0):
             raise SystemExit(TERMINATED_STATUS)
         if dropped:
             raise PeerLostError(

@@ -23,7 +23,7 @@ from kps.engine.arrays import ArrayExchange
 from kps.engine.library import Op
 from kps.errors import ConfigError, KpsError, MismatchError, PeerLostError
 from kps.log import logger
-from kps.runtime import encoding
+from kps.runtime import encoding, rehoming
 from kps.runtime.job import Job
 
 T = TypeVar("T")
@@ -56,6 +56,7 @@ class _Standing(NamedTuple):
     entries: int
     steps: int
     fit: Any
+    tables: list[rehoming.Known]
 
 
 @encoding.message
@@ -136,6 +137,21 @@ class ReplayLog:
                 self._close_point(None)
                 self._results = {}
             return result
+        finally:
+            self._nested = False
+
+    def run_alone(self, action: Callable[[], T]) -> T:
+        """Does what involves the servers and no other worker, and so has no position."""
+        if self._nested or threading.current_thread() is not self._thread or self._job.forked:
+            return action()
+        self._nested, tries = True, 0
+        try:
+            while not self._fatal:
+                try:
+                    return action()
+                except PeerLostError as error:
+                    self._recover(str(error), tries := tries + 1)
+            raise self._fatal
         finally:
             self._nested = False
 
@@ -336,12 +352,16 @@ class ReplayLog:
     def _reunite(self) -> bool:
         job = self._job
         fit = self._fit.report() if self._fit else None
-        steps = job.counters().steps
-        own = _Standing(self._at, self.known, self._since, len(self._journal), steps, fit)
+        steps, tables = job.counters().steps, rehoming.known_here()
+        own = _Standing(self._at, self.known, self._since, len(self._journal), steps, fit, tables)
         reports = self._gather("regrouping", own)
         holders = [rank for rank, report in reports.items() if report.since]
         if not holders:
             return False
+        # The next gather keeps the other workers from the tables meanwhile.
+        if job.rank == 0 and (tables := [t for report in reports.values() for t in report.tables]):
+            with job.explaining(KpsError):
+                rehoming.rehome(job, tables)
         leader = max(holders, key=lambda rank: (reports[rank].known, -rank))
         known, fewest = reports[leader].known, min(r.entries for r in reports.values())
         missed = (self._journal[point] for point in range(fewest, len(self._journal)))

@@ -97,6 +97,10 @@ def current() -> Job:
     return _job
 
 
+def current_if_any() -> Job | None:
+    return _job
+
+
 def has_peers() -> bool:
     return bool(_job and not _job.alone)
 

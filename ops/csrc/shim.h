@@ -140,4 +140,14 @@ inline int await(kps_exchange* exchange) {
   return outcome;
 }
 
+// The same for a call on tables, which is over when it returns.
+inline void run_on_tables(const std::string& text, const std::vector<kps_buffer>& operands,
+                          kps_buffer result) {
+  kps_error error;
+  const bool lenient = kps_add_checkers(0) > 0;
+  if (kps_table_run(text.c_str(), operands.data(), operands.size(), result, lenient, &error)) {
+    throw std::runtime_error(text_of(error));
+  }
+}
+
 }  // namespace kps_ops

@@ -34,6 +34,13 @@ def run_on_host(request: Request) -> Results:
     return Results([tensors], done)
 
 
+def prepare() -> None:
+    """Before any call is traced."""
+    loader.load()
+    if _settle not in job.SETTLERS:
+        job.SETTLERS.append(_settle)
+
+
 def _start(request: Request) -> Tensor:
     if request.room is not None:
         _submit(request, "kps_gpu_start", (jax.ShapeDtypeStruct((1,), "uint8"),))
@@ -44,9 +51,7 @@ def _start(request: Request) -> Tensor:
 
 
 def _submit(request: Request, target: str, results: tuple[Any, ...]) -> list[Any]:
-    loader.load()
-    if _settle not in job.SETTLERS:
-        job.SETTLERS.append(_settle)
+    prepare()
     count = [] if request.count is None else [jnp.asarray(request.count, "float32")]
     operands = jax.lax.stop_gradient([*request.tensors, *count])
     operands += [] if request.room is None else [request.room]

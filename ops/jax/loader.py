@@ -13,7 +13,7 @@ from kps.ops.builder import Target
 from kps.runtime import session
 
 CALLS = {
-    "cpu": ("kps_start", "kps_wait", "kps_exchange"),
+    "cpu": ("kps_start", "kps_wait", "kps_exchange", "kps_tables"),
     "CUDA": ("kps_gpu_start", "kps_gpu_wait"),
 }
 

@@ -48,7 +48,7 @@ class Job {
     for (size_t i = 0; i < engines.size(); ++i) {
       tasks.push_back({names_[i].c_str(), names_[i].c_str(), "here", "127.0.0.1",
                        kps_local_name(engines[i]), kps_data_port(engines[i]), layout_.hosts[i],
-                       layout_.shares[i]});
+                       layout_.shares[i], int(i) >= workers || int(engines.size()) == workers});
     }
     if (first_port) tasks[0].port = first_port;
     kps_error error;

@@ -159,7 +159,7 @@ inline kps_engine* join(const Layout& layout, int self, void* shared) {
   for (int i = 0; i < count; ++i) {
     names[i] = kps::text("task ", i);
     tasks.push_back({names[i].c_str(), "", "here", "127.0.0.1", board.tasks[i].local_name,
-                     board.tasks[i].port, layout.hosts[i], 1});
+                     board.tasks[i].port, layout.hosts[i], 1, false});
   }
   kps_plan plan{};
   plan.tasks = tasks.data();

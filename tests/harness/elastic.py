@@ -95,6 +95,9 @@ def director(options):
         def on_test_begin(self, logs=None):
             self.act("validation")
 
+        def on_predict_begin(self, logs=None):
+            self.act("prediction")
+
         def on_epoch_begin(self, epoch, logs=None):
             self.epoch = epoch
 
@@ -141,7 +144,7 @@ def train():
 
 def _all_fired(task, options):
     """A fault that never comes would leave its test with nothing to show."""
-    hooks = ("step", "validation", "epoch_end", "train_end")
+    hooks = ("step", "validation", "prediction", "epoch_end", "train_end")
     planned = {(hook, int(updates)) for hook in hooks for updates in options.get(hook, {})}
     fired = {(order["hook"], order["updates"]) for order in said(task, "order")}
     assert planned <= fired, f"These faults never fired: {planned - fired}"

@@ -8,10 +8,10 @@ import numpy as np
 
 from kps.checkpoint.backup import Backup
 from kps.checkpoint.files import Shelf
-from kps.checkpoint.storage import open_storage
 from kps.collectives.gradients import Options
 from kps.ops.numpy import backend
 from kps.replica.interface import History
+from kps.storage.directory import open_storage
 from kps.training import strategies
 from kps.training.fit import FitProtocol
 
@@ -141,6 +141,9 @@ class Model:
 
     def strategies(self):
         return [self.strategy]
+
+    def tables(self):
+        return []
 
     def finish_update(self):
         self.strategy.finish()

@@ -3,7 +3,7 @@ import os
 import sys
 
 from kps.checkpoint.files import Manifest, Shelf
-from kps.checkpoint.storage import open_storage
+from kps.storage.directory import open_storage
 
 
 def save(shelf, updates):

@@ -6,26 +6,21 @@
 
 #include "base/interrupts.h"
 #include "gpu/pipeline.h"
-#include "kps.h"
-#include "node/node.h"
+#include "handles.h"
 
 using kps::Failure;
+using kps::report;
 
 struct kps_engine {
   kps_engine(const char* ip, int port) : listeners(ip, port), local_name(listeners.local_name) {}
 
   kps::Listeners listeners;
   kps::KeptLinks inherited;
+  std::shared_ptr<kps::Store> store;
   const std::string local_name;
   const std::shared_ptr<kps::Counters> counters = std::make_shared<kps::Counters>();
   std::shared_ptr<kps::Node> node;
   std::shared_ptr<kps::Pipeline> pipeline;
-};
-
-struct kps_exchange {
-  std::shared_ptr<kps::Exchange> exchange;
-  std::weak_ptr<kps::Node> node;
-  std::vector<kps::Span> on_gpu;  // Where each result is.
 };
 
 namespace {
@@ -54,14 +49,6 @@ Default choose(const kps_engine* engine) {
   return *chosen;
 }
 
-int report(const Failure& failure, kps_error* error) {
-  if (failure.kind == KPS_NO_ERROR) return KPS_NO_ERROR;
-  error->kind = failure.kind;
-  error->culprit = failure.culprit;
-  std::snprintf(error->message, sizeof error->message, "%s", failure.message.c_str());
-  return failure.kind;
-}
-
 kps::Device& opened_gpu() {
   if (!gpu) throw Failure(KPS_CONFIG, "No GPU has been opened.");
   return *gpu;
@@ -86,6 +73,18 @@ kps_exchange* start(kps_engine* engine, const kps_request& request, Submit submi
 
 }  // namespace
 
+std::shared_ptr<kps::Node> kps::default_node() {
+  return std::atomic_load(&default_engine) ? choose(nullptr).node : nullptr;
+}
+
+int kps::report(const Failure& failure, kps_error* error) {
+  if (failure.kind == KPS_NO_ERROR) return KPS_NO_ERROR;
+  error->kind = failure.kind;
+  error->culprit = failure.culprit;
+  std::snprintf(error->message, sizeof error->message, "%s", failure.message.c_str());
+  return failure.kind;
+}
+
 int32_t kps_wire_version(void) { return kps::kWireVersion; }
 
 kps_engine* kps_open(const char* ip, int32_t port, kps_error* error) try {
@@ -101,12 +100,16 @@ const char* kps_local_name(const kps_engine* engine) { return engine->local_name
 
 void kps_inherit(kps_engine* engine, kps_engine* last) {
   if (last->node) engine->inherited = last->node->bequeath();
+  engine->store = last->store;
 }
 
 int32_t kps_join(kps_engine* engine, const kps_plan* plan, kps_error* error) try {
   if (engine->node) throw Failure(KPS_CONFIG, "This engine has joined a job already.");
-  engine->node = std::make_shared<kps::Node>(*plan, std::move(engine->listeners),
-                                             std::move(engine->inherited), engine->counters);
+  if (!engine->store)
+    engine->store = std::make_shared<kps::Store>(kps::Plan(*plan).who(plan->self));
+  engine->node =
+      std::make_shared<kps::Node>(*plan, std::move(engine->listeners), std::move(engine->inherited),
+                                  engine->counters, engine->store);
   engine->pipeline = std::make_shared<kps::Pipeline>(engine->node);
   return KPS_NO_ERROR;
 } catch (...) {

@@ -1,4 +1,4 @@
-// The engine's whole interface. The Python binding and the TensorFlow ops use nothing else.
+// The engine's interface. The ops use nothing else, and the Python binding only kps_tables.h.
 // Every function may be called from any thread, and none throws or aborts.
 #ifndef KPS_H_
 #define KPS_H_
@@ -55,6 +55,7 @@ enum kps_op {
   // is negative.
   KPS_UPDATE,
   KPS_PULL,  // The servers' weights of the round before. If it had none, the input.
+  KPS_ASK,   // Not for kps_start: a request to the task `argument` about its tables.
 };
 
 enum {
@@ -93,6 +94,7 @@ typedef struct {
   int32_t port;
   int32_t host;  // Tasks with equal numbers share memory.
   double share;  // The part of each exchange that this task sums.
+  int32_t holds_tables;
 } kps_task;
 
 typedef struct {
@@ -160,7 +162,8 @@ KPS_API kps_engine* kps_open(const char* ip, int32_t port, kps_error* error);
 KPS_API int32_t kps_data_port(const kps_engine* engine);
 KPS_API const char* kps_local_name(const kps_engine* engine);
 
-// Before kps_join: stops the engine of the last generation, and takes over its good data links.
+// Before kps_join: stops the engine of the last generation, and takes over its good data links and
+// its tables.
 KPS_API void kps_inherit(kps_engine* engine, kps_engine* last);
 // Begins to connect to the other tasks. Returns 0, or a kps_error_kind after filling `error`.
 KPS_API int32_t kps_join(kps_engine* engine, const kps_plan* plan, kps_error* error);
@@ -228,6 +231,17 @@ KPS_API const void* kps_gathered(const kps_exchange* exchange, uint64_t* bytes);
 // The result of KPS_ROWS, valid until kps_release. Returns the number of rows, or -1 for no memory.
 KPS_API int64_t kps_rows(kps_exchange* exchange, const int64_t** indices, const void** rows);
 KPS_API void kps_release(kps_exchange* exchange);
+
+typedef struct {
+  void* data;
+  uint64_t bytes;
+} kps_buffer;
+
+// Does one thing with some tables of the default engine, and waits for it. kps/tables/calls.py
+// makes `text`, and describes the operands. Returns 0, or a kps_error_kind after filling `error`.
+// If it is `lenient`, a failure becomes the job's where there is one, and the result is zeros.
+KPS_API int32_t kps_table_run(const char* text, const kps_buffer* operands, int32_t count,
+                              kps_buffer result, int32_t lenient, kps_error* error);
 
 // One codec on its own, for tests and benchmarks: encodes `values` plus `residual`, if that is not
 // null, and decodes that into `decoded`. Returns the encoded size, or -1 for a bad codec.

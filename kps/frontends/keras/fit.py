@@ -107,6 +107,7 @@ class Driver(keras.callbacks.Callback):
 
     def before_fit(self) -> None:
         self._loop.follow_function()
+        self._loop.prepare_tables(saves=self.backup is not None)
         self.protocol = FitProtocol(self.replica, self.others, self._loop, self.root, self.backup)
         if self.protocol.may_resume:
             self._feed.drive(self._begin_steps, self.protocol.begin_step)
@@ -272,7 +273,7 @@ class Driver(keras.callbacks.Callback):
         function, count = self.model.test_function, self.model.steps_per_execution
         if (log := step.log(function)) and not self._test_batches:
             log.restart()
-        logs = self.replica.runner.call(function, False, iterator)
+        logs = self._loop.test(function, iterator)
         self._test_batches += count
         if log:
             log.after_steps(count)

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -132,6 +133,7 @@ metric_function = Private("_fn")
 
 # Optimizers.
 batches_applied = Private("_iterations")
+learning_rate = Private("_learning_rate")
 built_for = Private("_trainable_variables")
 accumulators = Private("_accumulated_gradients")
 check_variables = Private("_check_variables_are_known", _Optimizer)
@@ -154,6 +156,7 @@ set_monitor_op = Private("_set_monitor_op", keras.callbacks.EarlyStopping)
 
 # Saving.
 WeightsStore = _imported("saving.saving_lib", "H5IOStore")
+fits_in_memory = Private("is_memory_sufficient", sys.modules[WeightsStore.__module__])
 
 
 def check() -> None:

@@ -11,10 +11,12 @@ from kps.frontends.keras.backends import native
 from kps.frontends.keras.callback_state import running
 from kps.frontends.keras.optimizer import innermost
 from kps.frontends.keras.replica import KerasReplica, has_plain_step
+from kps.frontends.keras.tables import links
 from kps.ops.checkers import checked_by_caller
 from kps.replica import sync
 from kps.replica.interface import Logs
 from kps.runtime import session
+from kps.tables import table as tables
 
 _NOT_DISTRIBUTED = (
     "This model's optimizer is not distributed, so the workers would each train their own model.\n"
@@ -78,6 +80,14 @@ class KerasLoop:
         if self._survives:
             self._trace()
 
+    def prepare_tables(self, saves: bool) -> None:
+        """A loaded one goes to the servers now, where a lost server can still be outlasted."""
+        for table in links.tables_among(
+            self._model.weights if saves else self._model.trainable_weights
+        ):
+            table.prepare_to_train()
+            tables.warn_of_too_few_copies(table)
+
     def prepare_to_resume(self, spec: Any) -> None:
         self.follow_function()
         if self._job.replay:
@@ -119,6 +129,29 @@ class KerasLoop:
                 raise
         self._note_steps(1)
         return logs
+
+    def test(self, function: Any, batches: Iterator[Any]) -> Logs:
+        """One call of the test function, and another if its lookups have met a lost task."""
+        job, runner = self._job, self._replica.runner
+        if not (job.replay and self._replica.tables()):
+            return runner.call(function, False, batches)
+        if not (held := list(runner.singles(batches))):
+            raise StopIteration
+        before, log = _copies(self._replica.metric_state()), step.log(function)
+
+        def once() -> Logs:
+            with checked_by_caller():
+                logs = runner.call(function, False, iter(held))
+                has_failed = tables.flush()
+            if has_failed:
+                self._model.reset_metrics()  # The first step may have made more of them.
+                sync.restore(before)
+                if log:
+                    log.keep_first(log.steps)
+                job.check()
+            return logs
+
+        return tables.surviving(once)
 
     def confirm(self, has_exchanged: bool) -> None:
         if self._is_confirmed or self._job.alone:

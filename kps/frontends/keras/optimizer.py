@@ -18,6 +18,7 @@ from kps.frontends import guard
 from kps.frontends.keras import hooks, internals
 from kps.frontends.keras.accumulation import Accumulation
 from kps.frontends.keras.backends import native
+from kps.frontends.keras.tables import updates
 from kps.runtime import session
 from kps.training import strategies
 from kps.training.strategies import Strategy, Update
@@ -160,11 +161,15 @@ class Distributor:
             # Buckets that have started have taken their places in the order, and not all alike.
             name = f"{options.name} kps guard" if self.started else options.name
             guard.count_update(native, variables, "optimizer", name)
+        else:
+            updates.refuse(variables, 'mode="async"', "Leave the mode at its default.")
         if self._optimizer.gradient_accumulation_steps:
+            updates.refuse_accumulation(self._optimizer, variables)
             accumulation = Accumulation(self._optimizer, grads, variables, options)
-        self.strategy.apply(
-            Update(grads, variables, apply, self.count, scale, accumulation, self.started)
-        )
+        with updates.pushed(grads, variables, self.count) as grads:
+            self.strategy.apply(
+                Update(grads, variables, apply, self.count, scale, accumulation, self.started)
+            )
 
     def _apply_if_all_finite(
         self, scaler: Any, plain: Any, grads: list[Tensor], variables: Any

@@ -11,7 +11,9 @@ from kps.frontends.keras.backends import native
 from kps.frontends.keras.merge_rules import MergeRules
 from kps.frontends.keras.normalization import SyncBatchNormalization
 from kps.frontends.keras.optimizer import Distributor, distributor_of, innermost
+from kps.frontends.keras.tables import links
 from kps.replica.interface import History, Layout
+from kps.tables import table as tables
 from kps.training.strategies import Strategy
 
 # A stateful RNN's memory belongs to this worker's sequences.
@@ -77,6 +79,11 @@ class KerasReplica:
     def finish_update(self) -> None:
         if found := distributor_of(self.model.optimizer):
             found.strategy.finish()
+        if links.any_exists():
+            tables.flush()
+
+    def tables(self) -> list[links.KerasTable]:
+        return links.tables_in(self.model)
 
     def trainable_weights(self) -> list[Any]:
         return list(self.model.trainable_weights)

@@ -7,6 +7,7 @@ import keras
 
 from kps.frontends.dispatch import DistributedOptimizer
 from kps.frontends.keras.replica import replica_of
+from kps.frontends.keras.tables import layer  # noqa: F401 - It tells Keras of its class.
 
 _KERAS_OPTIONS = ("custom_objects", "compile", "safe_mode")
 

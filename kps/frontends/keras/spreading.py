@@ -14,8 +14,11 @@ from kps.collectives.objects import survey
 from kps.errors import MismatchError
 from kps.frontends.keras import internals, layer_state, preprocessing
 from kps.frontends.keras.replica import replica_of
+from kps.frontends.keras.tables import links
 from kps.log import logger
 from kps.runtime import encoding, session
+from kps.tables import agreement
+from kps.tables.table import Identity
 
 _FUNCTIONS = ("train_function", "test_function", "predict_function")
 # By the first of some variables, and then by all: a weak reference to their layer, or None.
@@ -28,6 +31,7 @@ class _Report(NamedTuple):
     is_known: bool  # Whether this model has been compared before.
     outside: preprocessing.Digests
     is_built: bool
+    tables: list[Identity]
 
 
 @not_rewritten
@@ -65,8 +69,10 @@ def spread_layer_state(model: Any, root: int, name: str = "", data: Any = None) 
     is_known = bool(model) and replica_of(model).has_spread_layers
     outsiders = preprocessing.Outsiders(layers) if model and not is_known else None
     outside = outsiders.digests() if outsiders else {}
-    report = _Report(own, is_known, outside, all(layer.built for layer in layers))
+    tables, is_built = links.tables_among(layers), all(layer.built for layer in layers)
+    report = _Report(own, is_known, outside, is_built, [table.identity for table in tables])
     reports = survey("the comparison of layers", report, name)
+    agreement.adopt_all(tables, {rank: t.tables for rank, t in reports.items()}, root, name)
     wanted = reports[root].digests
     if outsiders:
         outsiders.check(reports[root].outside, root, data)

@@ -12,6 +12,7 @@ from kps.frontends.keras import aggregation, batch_metrics, hooks, internals, lo
 from kps.frontends.keras.backends import native
 from kps.frontends.keras.optimizer import distributor_of, innermost
 from kps.frontends.keras.replica import has_plain_step, replica_of
+from kps.frontends.keras.tables import links
 from kps.frontends.keras.weighing import Weighing
 from kps.runtime import session
 
@@ -60,7 +61,7 @@ def _start_in_backward_pass(model: Any, stack: contextlib.ExitStack) -> None:
     if not distributor or not distributor.strategy.is_synchronous or session.current().replay:
         return
     unscales = innermost(optimizer) is not optimizer and not distributor.strategy.is_exact
-    if unscales or innermost(optimizer).gradient_accumulation_steps:
+    if unscales or innermost(optimizer).gradient_accumulation_steps or links.tables_in(model):
         return
 
     def compute_loss(plain: Any, *args: Any, **kwargs: Any) -> Any:

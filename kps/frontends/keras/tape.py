@@ -12,6 +12,7 @@ from kps.engine.codecs import codec_of
 from kps.frontends import guard
 from kps.frontends.keras import weighing
 from kps.frontends.keras.backends import tensorflow as native
+from kps.frontends.keras.tables import updates
 from kps.frontends.tensorflow import missing
 from kps.ops.tensorflow import backend
 from kps.runtime import session
@@ -56,6 +57,7 @@ class DistributedGradientTape:
             return tf.nest.pack_sequence_as(
                 sources, gradients.scaled(backend, own, self._options.scale)
             )
+        updates.refuse(flat, "a distributed tape", "Use a plain one, and kps.DistributedOptimizer.")
         own = missing.filled(own, flat, self._options.name)
         guard.count_update(
             native, [v for v in flat if hasattr(v, "assign")], "tape", self._options.name

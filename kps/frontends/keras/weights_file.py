@@ -16,6 +16,7 @@ from kps.frontends.keras.callback_state import running
 from kps.frontends.keras.in_memory import saved_in_memory
 from kps.frontends.keras.optimizer import innermost
 from kps.frontends.keras.replica import KerasReplica
+from kps.frontends.keras.tables import saving
 from kps.replica import sync
 from kps.replica.interface import BestWeights
 
@@ -61,7 +62,8 @@ class KerasWeightsFile:
             sync.restore(present)
 
     def contents(self, best: BestWeights) -> bytes:
-        memory = saved_in_memory(self._model)
+        with saving.without_rows():
+            memory = saved_in_memory(self._model)
         if best:
             with h5py.File(memory, "a") as file:
                 for name, arrays in best.items():
@@ -71,7 +73,8 @@ class KerasWeightsFile:
 
     def load(self, path: Path, manifest: Manifest) -> BestWeights:
         self._check_fit(path, manifest)
-        self._model.load_weights(str(path))
+        with saving.without_rows():
+            self._model.load_weights(str(path))
         with h5py.File(path, "r") as file:
             return {
                 name: [

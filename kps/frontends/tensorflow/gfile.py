@@ -5,8 +5,8 @@ import importlib.util
 import warnings
 from typing import Any
 
-from kps.checkpoint.storage import Remote, Storage
 from kps.frontends.optional import tf
+from kps.storage.directory import Remote, Storage
 
 # tensorflow-io 0.37 is built for this TensorFlow. On later ones its import only warns.
 _TENSORFLOW_OF_TFIO = "2.16."

@@ -139,7 +139,8 @@ class _Reader:
         if op.type not in ("Sum", "L2Loss"):
             return _UNKNOWN if factors else self._mean_over(tf.size(values))
         # Gathered rows may be in every worker's sum, or in one.
-        if any(each.type.startswith("Kps") for each in _ancestors(values, _has_rows)):
+        types = {each.type for each in _ancestors(values, _has_rows)} - {"KpsTables"}
+        if any(name.startswith("Kps") for name in types):
             return _UNKNOWN
         if len(factors) == 1 and factors[0][0] and op.type == "Sum":
             return self._divided(_SUM, factors[0][1])

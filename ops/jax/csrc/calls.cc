@@ -6,6 +6,7 @@ namespace kps_ops::jax {
 XLA_FFI_DEFINE_HANDLER_SYMBOL(kps_start_call, start_on_host, bind_start(ffi::Ffi::Bind()));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(kps_wait_call, wait_on_host, bind_wait(ffi::Ffi::Bind()));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(kps_exchange_call, exchange_on_host, bind_exchange());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(kps_tables_call, tables_on_host, bind_tables());
 
 // They only pass JAX's stream on to the engine, so they need no CUDA header.
 XLA_FFI_DEFINE_HANDLER_SYMBOL(kps_gpu_start_call, start_on_gpu,

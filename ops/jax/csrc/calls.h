@@ -52,6 +52,15 @@ inline auto bind_exchange() {
       .RemainingRets();
 }
 
+inline auto bind_tables() {
+  return ffi::Ffi::Bind()
+      .Arg<ffi::Token>()
+      .RemainingArgs()
+      .Attr<std::string_view>("text")
+      .Ret<ffi::Token>()
+      .Ret<ffi::AnyBuffer>();
+}
+
 template <typename Call>
 ffi::Error reporting(Call call) try {
   call();
@@ -157,6 +166,18 @@ inline ffi::Error exchange_on_host(ffi::Token, ffi::RemainingArgs operands, std:
     for (const kps_tensor& tensor : described) {
       if (tensor.bytes) std::memcpy(tensor.output, tensor.input, tensor.bytes);
     }
+  });
+}
+
+inline ffi::Error tables_on_host(ffi::Token, ffi::RemainingArgs operands, std::string_view text,
+                                 ffi::Result<ffi::Token>, ffi::Result<ffi::AnyBuffer> result) {
+  return reporting([&] {
+    std::vector<kps_buffer> given;
+    for (size_t i = 0; i < operands.size(); ++i) {
+      const ffi::AnyBuffer operand = *operands.get<ffi::AnyBuffer>(i);
+      given.push_back({operand.untyped_data(), operand.size_bytes()});
+    }
+    run_on_tables(std::string(text), given, {result->untyped_data(), result->size_bytes()});
   });
 }
 

@@ -1,4 +1,4 @@
-// The start and wait ops for tensors in host memory.
+// The start and wait ops for tensors in host memory, and the op for tables.
 #include "tensors.h"
 
 namespace kps_ops {
@@ -90,6 +90,45 @@ void set_results(tf::OpKernelContext* context, Started& started) {
 
 using WaitOp = WaitKernel<Started, set_results>;
 
+REGISTER_OP("KpsTables")
+    .Input("token: int64")
+    .Input("size: int64")
+    .Input("operands: T")
+    .Output("next_token: int64")
+    .Output("result: float")
+    .Attr("T: list(type)")
+    .Attr("text: string")
+    .SetIsStateful()
+    .SetShapeFn(first_is_scalar);
+
+// It holds its thread while it waits, since a server answers whatever this graph is doing.
+class TablesOp : public tf::OpKernel {
+ public:
+  explicit TablesOp(tf::OpKernelConstruction* context) : OpKernel(context) {
+    OP_REQUIRES_OK(context, context->GetAttr("text", &text_));
+  }
+
+  void Compute(tf::OpKernelContext* context) override try {
+    const auto buffer_of = [](const tf::Tensor& tensor) {
+      return kps_buffer{data_of(tensor), tensor.tensor_data().size()};
+    };
+    std::vector<kps_buffer> operands;
+    for (int i = 2; i < context->num_inputs(); ++i)
+      operands.push_back(buffer_of(context->input(i)));
+    tf::Tensor* result;
+    const tf::TensorShape shape({context->input(1).scalar<int64_t>()()});
+    OP_REQUIRES_OK(context, context->allocate_output(1, shape, &result));
+    context->set_output(0, context->input(0));
+    run_on_tables(text_, operands, buffer_of(*result));
+  } catch (const std::exception& error) {
+    context->SetStatus(absl::AbortedError(error.what()));
+  }
+
+ private:
+  std::string text_;
+};
+
+REGISTER_KERNEL_BUILDER(Name("KpsTables").Device(tf::DEVICE_CPU), TablesOp);
 REGISTER_KERNEL_BUILDER(Name("KpsStart").Device(tf::DEVICE_CPU), StartOp);
 REGISTER_KERNEL_BUILDER(Name("KpsWait").Device(tf::DEVICE_CPU), WaitOp);
 

@@ -1,4 +1,4 @@
-// Start and wait as XLA custom calls on the CPU. ../xla.py emits them, and orders them.
+// The ops as XLA custom calls on the CPU. ../xla.py and ../tables.py emit them, and order them.
 #include <cstring>
 
 #include "calls.h"
@@ -83,6 +83,17 @@ void wait(void** results, const void** operands, const std::string&) {
   }
 }
 
+// Operands: a token, some sizes, and the tensors. The sizes are the number of tensors, the bytes of
+// the result, and those of each tensor. Results: a token, and the result.
+void tables(void** results, const void** operands, const std::string& text) {
+  const auto* sizes = static_cast<const uint64_t*>(operands[1]);
+  std::vector<kps_buffer> given;
+  for (size_t i = 2; i < 2 + sizes[0]; ++i)
+    given.push_back({const_cast<void*>(operands[i]), sizes[i]});
+  *static_cast<int64_t*>(results[0]) = 0;
+  run_on_tables(text, given, {results[1], sizes[1]});
+}
+
 template <void (*kCall)(void**, const void**, const std::string&)>
 void target(void* results, const void** operands, const char* config, size_t config_size,
             XlaCustomCallStatus* status) {
@@ -91,7 +102,8 @@ void target(void* results, const void** operands, const char* config, size_t con
 }
 
 const bool registered = register_target("kps_xla_start", target<start>, "Host") &&
-                        register_target("kps_xla_wait", target<wait>, "Host");
+                        register_target("kps_xla_wait", target<wait>, "Host") &&
+                        register_target("kps_xla_tables", target<tables>, "Host");
 
 }  // namespace
 }  // namespace kps_ops

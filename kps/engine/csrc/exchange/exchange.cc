@@ -167,7 +167,8 @@ std::pair<Bytes, Bytes> Exchange::mean_rows() {
 void Exchange::finish(int outcome, Failure failure) {
   std::unique_lock lock(mutex_);
   // Workers compare this number to see who got furthest, so it leaves out what only some do.
-  if (outcome == KPS_DONE && !announce.is_poll()) ++counters_->exchanges;
+  if (outcome == KPS_DONE && !announce.is_poll() && announce.op != KPS_ASK) ++counters_->exchanges;
+  if (outcome == KPS_DONE && announce.op == KPS_BARRIER) ++counters_->rounds;
   if (outcome == KPS_CANCELLED) ++counters_->cancelled;
   if (outcome == KPS_DONE && begins_step(announce)) ++counters_->steps;
   if (callback_) count_wait(awaited_since_);

@@ -94,7 +94,7 @@ void check_alike(const Plan& plan, const Announcements& all) {
 
 std::string describe(const Announce& announce) {
   const Key& key = announce.key;
-  if (announce.op == KPS_BARRIER) return announce.title;
+  if (announce.op == KPS_BARRIER || announce.op == KPS_ASK) return announce.title;
   const std::string name = key.name.c_str();
   return text(announce.title, name.empty() ? "" : " '" + name + "'", " (call ", key.count + 1,
               key.round ? text(" of round ", key.round) : "", ")");

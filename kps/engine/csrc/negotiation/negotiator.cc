@@ -272,13 +272,15 @@ void Negotiator::check_nobody_left(const Waiting& waiting) const {
       gone);
 }
 
-void Negotiator::on_leave(int rank) {
+void Negotiator::on_leave(int rank, bool holds_tables) {
   left_.insert(rank);
   // Rank 0 goes last, because schedulers take its end for the end of the job. And the others'
   // asynchronous updates need every server.
   if (rank == kNegotiator || has_weights_) {
     held_.insert(rank);
     done_since_ = done_warned_ = running_time();
+  } else if (holds_tables) {  // It stays for as long as a ps task would.
+    held_.insert(rank);
   } else {
     transport_.tell(rank, Type::kRelease);
   }

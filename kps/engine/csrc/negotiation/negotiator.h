@@ -21,7 +21,7 @@ class Negotiator {
   // It was announced while on offer, and has completed as such.
   void on_retract(const Key& key) { waiting_.erase(key); }
   void on_progress(int rank, const Progress& progress);
-  void on_leave(int rank);
+  void on_leave(int rank, bool holds_tables);
   bool outlived_the_released() const;
   // Warns of stalls, and throws when one has lasted too long.
   void tick();

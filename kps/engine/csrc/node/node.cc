@@ -21,9 +21,10 @@ constexpr double kStandBySeconds = 1e-3, kMostHelpSeconds = 0.05;
 constexpr double kInterruptSeconds = 0.4;
 
 Node::Node(const kps_plan& plan, Listeners listeners, KeptLinks kept,
-           std::shared_ptr<Counters> counters)
-    : plan_(plan), counters_(std::move(counters)) {
-  roles_.emplace(plan_, std::move(listeners), std::move(kept), poller_, *counters_, board_);
+           std::shared_ptr<Counters> counters, std::shared_ptr<Store> store)
+    : plan_(plan), counters_(std::move(counters)), store_(std::move(store)) {
+  roles_.emplace(plan_, std::move(listeners), std::move(kept), poller_, *counters_, board_, *store_,
+                 chores_);
   thread_ = std::thread([this] { run(); });
 }
 
@@ -137,7 +138,8 @@ void Node::take_mail() {
     roles_->begin(exchange);
     lock.lock();
   }
-  if (leaving_) roles_->leave();
+  for (const Chore& chore : std::exchange(answers_, {})) roles_->courier().answer(chore);
+  if (leaving_) roles_->leave(store_->is_in_use && plan_.tasks[plan_.self].holds_tables);
   if (survey_) roles_->witness().ask(*std::exchange(survey_, std::nullopt));
   if (std::exchange(giving_notice_, false)) roles_->mesh().tell(kNegotiator, Type::kNotice);
   if (const std::optional<int> task = roles_->gave_notice()) {
@@ -209,6 +211,12 @@ void Node::abort(int kind, std::string message) {
 void Node::give_notice() {
   std::lock_guard lock(mutex_);
   giving_notice_ = true;
+  wake();
+}
+
+void Node::answer(Chore chore) {
+  std::lock_guard lock(mutex_);
+  answers_.push_back(std::move(chore));
   wake();
 }
 

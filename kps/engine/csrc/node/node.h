@@ -21,7 +21,7 @@ namespace kps {
 class Node {
  public:
   Node(const kps_plan& plan, Listeners listeners, KeptLinks kept,
-       std::shared_ptr<Counters> counters);
+       std::shared_ptr<Counters> counters, std::shared_ptr<Store> store);
   ~Node() { stop(); }
 
   const Plan& plan() const { return plan_; }
@@ -35,6 +35,10 @@ class Node {
   void give_notice();
   bool heed_notices(bool heed);
   Board& board() { return board_; }
+  const std::shared_ptr<Counters>& counters() const { return counters_; }
+  const std::shared_ptr<Store>& store() const { return store_; }
+  Chores& chores() { return chores_; }
+  void answer(Chore chore);
   void survey(uint8_t detail);
   void stop();
   KeptLinks bequeath();  // Stops it.
@@ -56,8 +60,10 @@ class Node {
 
   const Plan plan_;
   const std::shared_ptr<Counters> counters_;
+  const std::shared_ptr<Store> store_;
   Poller poller_;
   Board board_;
+  Chores chores_;
   std::atomic<double> helped_until_{0};
   std::atomic<int> helpers_{0};
   std::atomic<bool> last_was_small_{false};
@@ -73,6 +79,7 @@ class Node {
   std::condition_variable changed_, needed_;
   int state_ = KPS_JOINING;
   std::deque<std::shared_ptr<Exchange>> submitted_;
+  std::vector<Chore> answers_;
   std::optional<uint8_t> survey_;
   bool leaving_ = false, giving_notice_ = false, heeds_notices_ = false, has_notice_ = false;
   std::optional<Failure> abort_;

@@ -11,7 +11,7 @@ namespace kps {
 constexpr double kOfferSeconds = 0.2;
 
 Roles::Roles(const Plan& plan, Listeners listeners, KeptLinks kept, Poller& poller,
-             Counters& counters, Board& board)
+             Counters& counters, Board& board, Store& store, Chores& chores)
     : plan_(plan),
       mesh_(plan, std::move(listeners), std::move(kept), poller, *this, counters),
       timeline_(plan, mesh_),
@@ -21,6 +21,7 @@ Roles::Roles(const Plan& plan, Listeners listeners, KeptLinks kept, Poller& poll
               [this](uint64_t id) { id& kOffered ? offerer_.on_done(id) : void(); }),
       relay_(plan, mesh_, worker_, pool_),
       server_(plan, mesh_, pool_, timeline_),
+      courier_(plan, mesh_, store, chores),
       witness_(plan, mesh_, board,
                {[this] { return pending(); },
                 [this] { return negotiator_ ? negotiator_->account() : "null"; }}),
@@ -34,6 +35,7 @@ void Roles::start() {
 }
 
 void Roles::begin(const std::shared_ptr<Exchange>& exchange) {
+  if (exchange->announce.op == KPS_ASK) return courier_.ask(exchange);
   if (!announcer_.name(*exchange)) return;
   Announce& announce = exchange->announce;
   witness_.note(announce);
@@ -74,7 +76,9 @@ void Roles::on_frame(int peer, const Header& header, Bytes payload) {
     case Type::kHostOffer: return server_.on_offer(peer, header.exchange, decode<Offer>(payload));
     case Type::kHostWithdraw: return server_.on_withdraw(peer, header.exchange);
     case Type::kCopy: return worker_.on_copy(header, payload);
-    case Type::kLeave: return negotiator_.value().on_leave(peer);
+    case Type::kLeave: return negotiator_.value().on_leave(peer, decode<uint8_t>(payload));
+    case Type::kAsk:
+    case Type::kAnswer: return courier_.on_frame(peer, header, std::move(payload));
     case Type::kMatch: return on_match(decode<Verdict>(payload));
     case Type::kGrant: return relay_.on_grant(peer, header);
     case Type::kFetch: return worker_.on_fetch(peer, header, payload);
@@ -120,6 +124,7 @@ void Roles::on_match(Verdict verdict) {
 std::vector<std::shared_ptr<Exchange>> Roles::pending() const {
   std::vector<std::shared_ptr<Exchange>> all = worker_.pending();
   for (const auto& exchange : announcer_.pending()) all.push_back(exchange);
+  for (const auto& exchange : courier_.pending()) all.push_back(exchange);
   return all;
 }
 
@@ -128,13 +133,14 @@ std::vector<std::shared_ptr<Exchange>> Roles::give_up() {
   worker_.give_up();
   announcer_.give_up();
   offerer_.give_up();
+  courier_.give_up();
   return all;
 }
 
-void Roles::leave() {
-  if (std::exchange(leaving_, true)) return;
+void Roles::leave(bool holds_tables) {
+  if (!courier_.idle() || std::exchange(leaving_, true)) return;
   offerer_.report_progress();
-  mesh_.tell(kNegotiator, Type::kLeave);
+  mesh_.tell(kNegotiator, Type::kLeave, encode(uint8_t{holds_tables}));
 }
 
 bool Roles::advance() {
@@ -161,6 +167,7 @@ bool Roles::advance() {
 void Roles::tick() {
   mesh_.tick();
   witness_.tick();
+  courier_.tick();
   offerer_.announce_older_than(now() - std::min(kOfferSeconds, plan_.stall_timeout / 10));
   if (negotiator_) negotiator_->tick();
   if (mesh_.connected()) timeline_.send();

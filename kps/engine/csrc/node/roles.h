@@ -11,6 +11,7 @@
 #include "negotiation/negotiator.h"
 #include "negotiation/offerer.h"
 #include "status/witness.h"
+#include "tables/courier.h"
 #include "transport/mesh.h"
 
 namespace kps {
@@ -20,17 +21,18 @@ namespace kps {
 class Roles : Transport::Receiver {
  public:
   Roles(const Plan& plan, Listeners listeners, KeptLinks kept, Poller& poller, Counters& counters,
-        Board& board);
+        Board& board, Store& store, Chores& chores);
 
   Mesh& mesh() { return mesh_; }
   Witness& witness() { return witness_; }
+  Courier& courier() { return courier_; }
   // Of this task's own exchanges. Those whose data is flowing come first.
-  bool is_waiting() const { return !announcer_.idle() || !worker_.idle(); }
+  bool is_waiting() const { return !announcer_.idle() || !worker_.idle() || !courier_.idle(); }
   std::vector<std::shared_ptr<Exchange>> give_up();
 
   void start();
   void begin(const std::shared_ptr<Exchange>& exchange);
-  void leave();
+  void leave(bool holds_tables);
   std::optional<int> gave_notice() const { return gave_notice_; }
   // Does what has become possible, and returns whether more could be done without waiting.
   bool advance();
@@ -53,6 +55,7 @@ class Roles : Transport::Receiver {
   Worker worker_;
   Relay relay_;
   Server server_;
+  Courier courier_;
   Witness witness_;
   std::optional<Negotiator> negotiator_;
   std::optional<TimelineFile> timeline_file_;

@@ -49,6 +49,9 @@ enum class Type : uint8_t {
   kDeliver,
   kTaken,
   kCopy,  // A small result, as the payload.
+  // Between a worker and a task that holds tables. `length` is that of the whole message.
+  kAsk,
+  kAnswer,
 };
 
 struct Header {

@@ -37,9 +37,9 @@ Links::Links(const Plan& plan, Listeners listeners, KeptLinks kept, Poller& poll
     relayed += relays;
     if (peer == self) continue;
     if (peer == kNegotiator || self == kNegotiator) expected_.emplace_back(peer, kControl);
-    const bool beside = plan.same_host(self, peer) && plan.is_worker(self) && plan.is_worker(peer);
     const bool serves = relays || plan.relay_for(self, plan.tasks[peer].host) == peer;
-    const int lanes = beside ? 1 : serves ? plan.lanes : 0;
+    const bool asks = plan.asks(self, peer) || plan.asks(peer, self);
+    const int lanes = plan.share_memory(self, peer) ? 1 : serves ? plan.lanes : asks;
     for (int lane = 0; lane < lanes; ++lane) expected_.emplace_back(peer, lane);
   }
   // For each server: chunks being fetched from every worker, and chunks on their way back. As many
@@ -152,7 +152,7 @@ void Links::greet(Link& link, int lane) {
 }
 
 void Links::prove(Link& link) {
-  const bool shares_memory = link.lane != kControl && plan_.same_host(plan_.self, link.peer);
+  const bool shares_memory = link.lane != kControl && plan_.share_memory(plan_.self, link.peer);
   if (shares_memory) link.channel().attach(arenas_[plan_.self]->fd());
   link.send(header_of(Type::kProof), encode(proof_of(plan_.key, *link.ours, *link.theirs)));
 }
@@ -203,7 +203,7 @@ bool Links::on_proof(Link& link, const Bytes& payload) {
     assign(link, hello.task, hello.lane);
     prove(link);
   }
-  if (link.lane != kControl && plan_.same_host(plan_.self, link.peer)) move_to_rings(link);
+  if (link.lane != kControl && plan_.share_memory(plan_.self, link.peer)) move_to_rings(link);
   round_trip_ = std::max(round_trip_, least_round_trip(link.channel().fd()));
   leave_bbr_if_near(link.channel().fd());
   link.up = true;

@@ -117,11 +117,23 @@ void Mesh::tell(int peer, Type type, Bytes payload) {
   }
 }
 
+// Rank 0 also asks tasks that no longer hold tables, to move their rows.
+Link& Mesh::data_link(int peer, int lane) {
+  Link* const link = links_.to(peer, lane) ? links_.to(peer, lane) : links_.to(peer, kControl);
+  if (!link) throw Failure(KPS_INTERNAL, text("There is no link to ", plan_.who(peer), "."));
+  return *link;
+}
+
+// A link that has broken is reported by `tick`, with the cause.
+bool Mesh::reaches(int peer) {
+  return peer == plan_.self || suspicion_ || data_link(peer, 0).active();
+}
+
 void Mesh::send(int peer, Header header, Bytes payload) {
   if (peer == plan_.self) return receiver_.on_frame(peer, header, std::move(payload));
   header.generation = plan_.generation;
   const bool beside = plan_.same_host(plan_.self, peer);
-  Link& link = *links_.to(peer, beside ? 0 : header.lane % plan_.lanes);
+  Link& link = data_link(peer, beside ? 0 : header.lane % plan_.lanes);
   link.send(header, std::move(payload));
   // Held back, these would make the workers of a host take turns instead of working together.
   if (beside && header.type != Type::kTaken) link.flush();

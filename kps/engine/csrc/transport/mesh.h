@@ -28,6 +28,7 @@ class Mesh final : public Transport, Connection::Handler {
   Bytes lendable(uint64_t size) override { return links_.arena_of(plan_.self)->take(size); }
   void lend(int peer, Header header, const Bytes& memory) override;
   bool has_left(int peer) override;
+  bool reaches(int peer) override;
   double round_trip() const override { return links_.round_trip(); }
   Counters& counters() override { return counters_; }
   Team& team() override { return team_; }
@@ -46,6 +47,7 @@ class Mesh final : public Transport, Connection::Handler {
   bool closed() const;
 
  private:
+  Link& data_link(int peer, int lane);
   void read_chunks();
   void lose(const Link& link, const std::string& how);
 

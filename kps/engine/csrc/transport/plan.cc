@@ -26,7 +26,7 @@ Plan::Plan(const kps_plan& plan)
     const kps_task& task = plan.tasks[i];
     valid = 0 <= task.host && task.host < plan.task_count && task.share >= 0;
     tasks.push_back({task.name, task.incarnation, task.address, task.ip, task.local_name, task.port,
-                     task.host, task.share});
+                     task.host, task.share, task.holds_tables != 0});
     cuts_.push_back(cuts_.back() + task.share);
   }
   if (!valid || !(cuts_.back() > 0)) throw Failure(KPS_CONFIG, "The job's plan is not valid.");
@@ -35,6 +35,7 @@ Plan::Plan(const kps_plan& plan)
   for (double& cut : cuts_) cut /= whole;
   for (int task = 0; task < task_count(); ++task) {
     if (tasks[task].share > 0) servers.push_back(task);
+    if (tasks[task].holds_tables) holders.push_back(task);
   }
   // One connection often cannot fill a link. With many servers there are enough of them anyway.
   lanes = servers.size() <= 2 ? 4 : servers.size() <= 3 ? 2 : 1;

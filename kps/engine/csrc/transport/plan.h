@@ -24,6 +24,7 @@ struct Plan {
     std::string name, incarnation, address, ip, local_name;
     int port, host;
     double share;
+    bool holds_tables;
   };
 
   explicit Plan(const kps_plan& plan);
@@ -32,6 +33,8 @@ struct Plan {
   bool is_worker(int task) const { return task < worker_count; }
   bool same_host(int a, int b) const { return tasks[a].host == tasks[b].host; }
   const std::vector<int>& workers_beside(int task) const { return host_workers[tasks[task].host]; }
+  bool share_memory(int a, int b) const { return same_host(a, b) && is_worker(a) && is_worker(b); }
+  bool asks(int a, int b) const { return is_worker(a) && tasks[b].holds_tables; }
   bool serves_on_one_host() const;  // Whether all workers and servers share one.
   // "worker 1 at node-b:2222"
   std::string who(int task) const;
@@ -52,6 +55,7 @@ struct Plan {
   bool warnings, tracing, tries_links;
   std::string timeline;
   std::vector<int> servers;  // The tasks that have a share.
+  std::vector<int> holders;  // Those that hold tables.
   int worker_hosts = 0;
   int lanes;  // Connections between a server and a relay on another host.
   std::vector<std::vector<int>> host_workers;  // Ranks by host, rising.

@@ -37,6 +37,7 @@ class Transport {
 
   // Whether the other end of a control link has said goodbye.
   virtual bool has_left(int peer) = 0;
+  virtual bool reaches(int peer) = 0;     // Whether what `send` is given can still arrive.
   virtual double round_trip() const = 0;  // To the farthest peer.
   virtual Counters& counters() = 0;
   virtual Team& team() = 0;

@@ -117,6 +117,9 @@ class Native(Protocol):
     def cond(self, condition: Tensor, yes: Callable[[], Any], no: Callable[[], Any]) -> Any:
         """They may exchange, but not assign."""
 
+    def is_due(self) -> Tensor:
+        """False within a `run_if` whose action is computed in any case, and is then dropped."""
+
     def counter(self) -> Any:
         """A variable that is no part of the model's state, with `assign` and `assign_add`."""
 

@@ -7,6 +7,7 @@ to that state, and between steps the variables hold it.
 import contextlib
 import functools
 import itertools
+import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -19,7 +20,7 @@ import numpy as np
 from kps.collectives.request import Tensor
 from kps.engine.arrays import Array
 from kps.frontends.jax import recording
-from kps.frontends.keras import internals
+from kps.frontends.keras import hooks, internals
 from kps.frontends.keras.backends import shaped
 from kps.frontends.keras.backends.shaped import (  # noqa: F401
     ENDS,
@@ -41,6 +42,7 @@ WIDE = jax.dtypes.canonicalize_dtype("float64").name
 gpu_check, refuse_replicas = check, shaped.refuse_replicas
 
 Groups = list[list[Any]]
+_thread = threading.local()
 
 
 class Analysis(shaped.Analysis):
@@ -202,6 +204,10 @@ def filled(gradients: Sequence[Tensor], *_: Any) -> list[Tensor]:
     return list(gradients)  # JAX gives zeros.
 
 
+def is_due() -> Tensor:
+    return getattr(_thread, "is_due", True)
+
+
 def start_early(*_: Any) -> None:
     return None
 
@@ -231,7 +237,9 @@ def _run_if(condition: Tensor, action: Any, otherwise: Any = None) -> None:
         scope.state_mapping |= jax.lax.cond(condition, *branches)
         return
     # A conditional would copy all that passes through it.
-    for key, new in state_after(action).items():
+    with hooks.replaced(_thread, "is_due", condition & is_due()):
+        changed = state_after(action)
+    for key, new in changed.items():
         if new is not (old := scope.state_mapping[key]):
             scope.state_mapping[key] = jnp.where(condition, new, old)
 

@@ -203,6 +203,10 @@ def sample(variables: list[Any], strides: list[int]) -> Tensor:
     return tf.concat([tf.cast(x[::n], tf.float32) for x, n in zip(flat, strides, strict=True)], 0)
 
 
+def is_due() -> bool:
+    return True
+
+
 def start_early(*_: Any) -> None:
     return None
 

@@ -168,6 +168,10 @@ def cond(condition: Tensor, yes: Callable[[], Any], no: Callable[[], Any]) -> An
     return yes() if condition else no()
 
 
+def is_due() -> bool:
+    return True
+
+
 def start_early(*arguments: Any) -> Any:
     return early.EarlyStart(*arguments)
 

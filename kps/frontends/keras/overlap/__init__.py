@@ -15,6 +15,7 @@ from kps.frontends.keras import internals, step
 from kps.frontends.keras.callback_state import running
 from kps.frontends.keras.optimizer import distributor_of, innermost
 from kps.frontends.keras.replica import KerasReplica, has_plain_step
+from kps.frontends.keras.tables import links
 from kps.runtime import session
 from kps.training.strategies.overlapped import Overlapped
 
@@ -56,6 +57,7 @@ def _obstacle(model: Any, callbacks: Sequence[Any]) -> str:
         is not optimizer,
         "global clipping must see every gradient before any update": optimizer.global_clipnorm,
         "gradient accumulation sends nothing in most steps": optimizer.gradient_accumulation_steps,
+        "a table's update must be whole before its next lookup": links.tables_in(model),
         "a custom train_step may read the new weights": not is_keras_step,
     } | _native.obstacles(model)
     obstacles |= {f"{name} may read the weights between batches": True for name in _nosy(callbacks)}

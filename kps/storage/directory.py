@@ -28,13 +28,25 @@ class Storage(Protocol):
         """It may be gone already."""
 
 
-def open_storage(directory: str, native: Callable[[str, str], Storage | None]) -> Storage:
-    """`native` opens a URL of a given scheme, if the framework has a file system for that."""
+def located(directory: str) -> str:
+    """As another process would have to name it."""
+    if _scheme_of(directory):
+        return directory
+    return str(Path(directory.removeprefix("file://")).expanduser().absolute())
+
+
+def _scheme_of(directory: str) -> str:
     found = re.match(r"([a-zA-Z][\w+.-]*)://", directory)
-    if not found or found[1] == "file":
-        return _Local(Path(directory.removeprefix("file://")).expanduser().absolute())
-    scheme = found[1]
-    if storage := native(directory, scheme):
+    return found[1] if found and found[1] != "file" else ""
+
+
+def open_storage(
+    directory: str, native: Callable[[str, str], Storage | None] | None = None
+) -> Storage:
+    """`native` opens a URL of a given scheme, if the framework has a file system for that."""
+    if not (scheme := _scheme_of(directory)):
+        return _Local(Path(located(directory)))
+    if native and (storage := native(directory, scheme)):
         return storage
     try:
         import fsspec

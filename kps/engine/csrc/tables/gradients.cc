@@ -1,0 +1,66 @@
+#include "tables/gradients.h"
+
+#include <cmath>
+
+#include "base/failure.h"
+
+namespace kps {
+namespace {
+
+// A gradient of zeros still counts as a use of its keys. This survives any loss scale.
+constexpr float kLeastNorm = 0x1p-60f;
+
+float norm_of(const std::vector<float>& values) {
+  constexpr size_t kLanes = 8;
+  double sums[kLanes] = {};
+  size_t i = 0;
+  for (; i + kLanes <= values.size(); i += kLanes) {
+    for (size_t j = 0; j < kLanes; ++j) sums[j] += double(values[i + j]) * values[i + j];
+  }
+  double sum = 0;
+  for (; i < values.size(); ++i) sum += double(values[i]) * values[i];
+  for (double lane : sums) sum += lane;
+  return std::max(float(std::sqrt(sum)), kLeastNorm);
+}
+
+}  // namespace
+
+void Gradients::keep(const std::vector<int64_t>& keys, const float* rows, int width,
+                     float* receipt) {
+  const size_t place = count_++ % KPS_LOOKUPS;
+  if (place == kept_.size()) kept_.emplace_back();
+  Kept& kept = kept_[place];
+  kept.rows.clear(width);
+  kept.rows.add(keys.data(), nullptr, rows, keys.size(), 1);
+  std::fill_n(receipt, KPS_LOOKUPS, 0);
+  receipt[place] = kept.norm = norm_of(kept.rows.values);
+}
+
+std::pair<KeyedRows&, float> Gradients::redeem(const float* receipts, const kps_table& table) {
+  const uint64_t count = std::exchange(count_, 0);
+  kept_.resize(std::min<uint64_t>(count, KPS_LOOKUPS));
+  std::vector<std::pair<KeyedRows*, float>> parts;
+  for (size_t place = 0; place < KPS_LOOKUPS; ++place) {
+    if (receipts[place] == 0) continue;
+    if (place >= kept_.size()) {
+      throw Failure(KPS_CONFIG,
+                    text("The optimizer was given a gradient of the table '", table.name,
+                         "' that no lookup since its last update has made.\n  Apply each gradient "
+                         "once, as it is or scaled, and before taking the next step's."));
+    }
+    parts.emplace_back(&kept_[place].rows, receipts[place] / kept_[place].norm);
+  }
+  // Otherwise those that were overwritten are from passes that no optimizer has followed.
+  if (count > KPS_LOOKUPS && parts.size() == KPS_LOOKUPS) {
+    throw Failure(KPS_CONFIG, text("One step has called the table '", table.name, "' over ",
+                                   KPS_LOOKUPS, " times. Look up more keys with each call."));
+  }
+  if (parts.size() == 1) return {*parts[0].first, parts[0].second};
+  sum_.clear(table.width);
+  for (const auto& [part, factor] : parts) {
+    sum_.add(part->keys.data(), part->seen.data(), part->values.data(), part->keys.size(), factor);
+  }
+  return {sum_, 1};
+}
+
+}  // namespace kps

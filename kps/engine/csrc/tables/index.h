@@ -1,0 +1,137 @@
+#pragma once
+
+#include <utility>
+#include <vector>
+
+#include "tables/keys.h"
+
+namespace kps {
+
+// A key that has a row, or that is being counted until it gets one. Blocks store these too.
+struct Entry {
+  static constexpr uint32_t kCounter = 1u << 31;
+
+  int64_t key = 0;
+  uint32_t step = 0;   // When it last changed.
+  uint32_t place = 0;  // Its row's number plus 1, or kCounter plus the count. 0 if it is empty.
+
+  bool has_row() const { return place != 0 && place < kCounter; }
+  uint32_t row() const { return place - 1; }
+};
+
+// A hash table with linear probing, in which finding a key takes one cache miss.
+class Index {
+ public:
+  size_t size() const { return size_; }
+  void prefetch(int64_t key) const { __builtin_prefetch(&slots_[home(key)]); }
+
+  Entry* find(int64_t key) {
+    Entry& entry = probe(key);
+    return entry.place ? &entry : nullptr;
+  }
+
+  // If the entry is new, its place is 0, and the caller must set it.
+  Entry& insert(int64_t key) {
+    if (4 * (size_ + 1) > 3 * slots_.size()) resize(2 * slots_.size());
+    Entry& entry = probe(key);
+    size_ += !entry.place;
+    entry.key = key;
+    return entry;
+  }
+
+  void erase(Entry& entry) {
+    const size_t mask = slots_.size() - 1;
+    size_t gap = &entry - slots_.data();
+    for (size_t i = (gap + 1) & mask; slots_[i].place; i = (i + 1) & mask) {
+      if (((i - home(slots_[i].key)) & mask) < ((i - gap) & mask)) continue;
+      slots_[std::exchange(gap, i)] = slots_[i];
+    }
+    slots_[gap] = {};
+    --size_;
+  }
+
+  // Keeps room for about as many as it had.
+  void clear() {
+    size_t room = kLeast;
+    while (room < 2 * size_) room *= 2;
+    slots_.assign(room, {});
+    size_ = 0;
+  }
+
+  template <typename Visit>
+  void for_each(Visit visit) const {
+    for (const Entry& entry : slots_) entry.place ? visit(entry) : void();
+  }
+
+ private:
+  static constexpr size_t kLeast = 4;
+
+  size_t home(int64_t key) const { return mix(key) & (slots_.size() - 1); }
+
+  Entry& probe(int64_t key) {
+    size_t i = home(key);
+    while (slots_[i].place && slots_[i].key != key) i = (i + 1) & (slots_.size() - 1);
+    return slots_[i];
+  }
+
+  void resize(size_t room) {
+    for (const Entry& entry : std::exchange(slots_, std::vector<Entry>(room))) {
+      if (entry.place) probe(entry.key) = entry;
+    }
+  }
+
+  std::vector<Entry> slots_ = std::vector<Entry>(kLeast);
+  size_t size_ = 0;
+};
+
+// The rows of some distinct keys, in the order in which those first came.
+struct KeyedRows {
+  void clear(int new_width) {
+    width = new_width;
+    index.clear();
+    keys.clear();
+    seen.clear();
+    values.clear();
+  }
+
+  // A new key has no room for its row until `make_room`.
+  uint32_t number_of(int64_t key) {
+    Entry& entry = index.insert(key);
+    if (!entry.place) {
+      keys.push_back(key);
+      entry.place = keys.size();
+    }
+    return entry.row();
+  }
+
+  void make_room() {
+    seen.resize(keys.size());
+    values.resize(keys.size() * width);
+  }
+
+  // Adds `factor` times the rows. Without `counts`, each key has been seen once.
+  void add(const int64_t* more, const uint32_t* counts, const float* rows, size_t count,
+           float factor) {
+    numbers_.resize(count);
+    for (size_t i = 0; i < count; ++i) numbers_[i] = number_of(more[i]);
+    make_room();
+    for (size_t i = 0; i < count; ++i, rows += width) {
+      seen[numbers_[i]] += counts ? counts[i] : 1;
+      float* __restrict sum = row(numbers_[i]);
+      for (int j = 0; j < width; ++j) sum[j] += factor * rows[j];
+    }
+  }
+
+  float* row(size_t number) { return values.data() + number * width; }
+
+  int width = 0;
+  Index index;
+  std::vector<int64_t> keys;
+  std::vector<uint32_t> seen;
+  std::vector<float> values;
+
+ private:
+  std::vector<uint32_t> numbers_;
+};
+
+}  // namespace kps

@@ -1,0 +1,1 @@
+"""`ShardedEmbedding`, and the hooks in Keras through which it trains and is saved."""

@@ -1,0 +1,94 @@
+"""What changes in a model's own methods once it has a table."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+from kps.errors import ConfigError
+from kps.frontends.keras import hooks
+from kps.frontends.keras.backends import native
+from kps.frontends.keras.tables import links
+from kps.log import logger
+from kps.ops.checkers import checked_by_caller
+from kps.runtime import session
+from kps.tables import table as tables
+
+_PLAIN_FIRST = "Build the model with layer.to_embedding() in the table's place."
+_BEST_WEIGHTS = (
+    "%s's restore_best_weights keeps the model's weights, but the rows of the table %s are not "
+    "among them.\n  Save the best model with ModelCheckpoint(save_best_only=True), and load that."
+)
+
+
+def install() -> None:
+    for name in ("evaluate", "predict"):
+        hooks.patch(keras.Model, name, _outlasting_losses)
+    hooks.patch(keras.Model, "save", _save)
+    hooks.patch(keras.Model, "export", _export)
+    hooks.patch(keras.Model, "set_weights", _set_weights)
+    hooks.patch(keras.callbacks.CallbackList, "set_model", _set_model)
+
+
+def _outlasting_losses(plain: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """A lookup that meets a change of membership gives zeros, and all is then done again."""
+    job, call = session.current_if_any(), functools.partial(plain, model, *args, **kwargs)
+    if not (job and links.tables_in(model)):
+        return call()
+    tables.warn_if_outside()
+    can_repeat = not isinstance(args[0] if args else kwargs.get("x"), Iterator)
+    while True:
+        tables.flush()
+        is_lenient = job.replay and can_repeat
+        with (
+            checked_by_caller() if is_lenient else contextlib.nullcontext(),
+            job.explaining(*native.ERRORS),
+        ):
+            result = call()
+            if not tables.flush():
+                return result
+        tables.surviving(job.check)
+
+
+def _save(plain: Any, model: Any, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(filepath, str | os.PathLike) and os.fspath(filepath).endswith((".h5", ".hdf5")):
+        _refuse(model, "A whole-model .h5 file", "Save as .keras.")
+    return plain(model, filepath, *args, **kwargs)
+
+
+def _export(plain: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    _refuse(model, "An exported model", _PLAIN_FIRST)
+    return plain(model, *args, **kwargs)
+
+
+def _refuse(model: Any, what: str, fix: str) -> None:
+    for table in links.tables_in(model):
+        raise ValueError(f"{what} cannot hold the rows of the table {table.label}. {fix}")
+
+
+def _set_weights(plain: Any, model: Any, weights: Any) -> None:
+    for table in links.tables_in(model)[:1]:
+        logger.warning(
+            "set_weights leaves the rows of the table %s as they are, and get_weights does not "
+            "give them. Use save_weights and load_weights, or iter_rows and write_rows.",
+            table.label,
+        )
+    plain(model, weights)
+
+
+def _set_model(plain: Any, callbacks: Any, model: Any) -> None:
+    for table in links.tables_in(model)[:1] if isinstance(model, keras.Layer) else ():
+        tables.settle()  # On JAX, a call that has failed would fail all later ones.
+        for callback in _all_in(callbacks):
+            if getattr(callback, "restore_best_weights", False):
+                raise ConfigError(_BEST_WEIGHTS % (type(callback).__name__, table.label))
+    plain(callbacks, model)
+
+
+def _all_in(owner: Any) -> Iterator[Any]:
+    inner = getattr(owner, "callbacks", None)
+    for callback in inner if isinstance(inner, list | tuple) else ():
+        yield from (callback, *_all_in(callback))

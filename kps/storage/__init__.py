@@ -1,0 +1,1 @@
+"""Files that any task may write, a ps task too."""

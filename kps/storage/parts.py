@@ -1,0 +1,133 @@
+"""A server's part of a checkpoint, which it writes and reads itself when a worker asks it to.
+
+A part is a run of records: four little-endian uint32s, and a block of rows. They are the table's
+position in the model, the bucket, the block's size, and the CRC-32 of those three and the block.
+"""
+
+import functools
+import json
+import os
+import struct
+import threading
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from kps.engine import tables
+from kps.engine.engine import SIGNAL_SECONDS
+from kps.engine.tables import HERE, BlockFlag, CBlock, CTable, Order
+from kps.storage.directory import open_storage
+
+_PLACE, _SUM = struct.Struct("<3I"), struct.Struct("<I")
+Json = dict[str, Any]
+Share = tuple[str, list[int], int]  # A table's bytes in hex, some of its buckets, and a step.
+
+
+class _DamagedError(Exception):
+    pass
+
+
+def have_done(chores: Mapping[int, Json]) -> dict[int, Json]:
+    """By each of these tasks, side by side. An answer may hold just `damage` or `error`."""
+    if HERE in chores:
+        return {HERE: _done(chores[HERE])}
+    asked = {
+        task: tables.Asked(task, Order.CHORE, CTable(), json.dumps(chore).encode())
+        for task, chore in chores.items()
+    }
+    return {task: json.loads(each.answer()) for task, each in asked.items()}
+
+
+@functools.cache
+def take_chores() -> None:
+    """From now on, for every job that this process is in."""
+
+    def run() -> None:
+        while True:
+            if chore := library.kps_next_chore(SIGNAL_SECONDS):
+                answer = _done(json.loads(library.kps_chore_text(chore)))
+                library.kps_answer_chore(chore, json.dumps(answer).encode())
+
+    library = tables.load()
+    threading.Thread(target=run, name="kps-parts", daemon=True).start()
+
+
+os.register_at_fork(after_in_child=take_chores.cache_clear)
+
+
+def _done(chore: Json) -> Json:
+    kinds: dict[str, Callable[..., Json]] = {"look": _look, "save": _save, "load": _load}
+    try:
+        return kinds[chore["kind"]](open_storage(chore["directory"]), **chore["arguments"])
+    except _DamagedError as damage:
+        return {"damage": str(damage)}
+    except Exception as error:  # Each file system has classes of its own.
+        return {"error": str(error) or type(error).__name__}
+
+
+def _look(storage: Any, name: str) -> Json:
+    return {"found": name in storage.names()}
+
+
+def _save(storage: Any, name: str, shares: list[Share]) -> Json:
+    steps, is_whole = [0] * len(shares), True
+    with storage.writing(name) as path, path.open("wb") as file:
+        for position, (table, buckets, since) in enumerate(shares):
+            for bucket in buckets:
+                for block in tables.blocks_of(HERE, _table(table), bucket, since):
+                    head = CBlock.from_buffer_copy(block)
+                    steps[position] = head.step
+                    is_whole &= bool(head.flags & BlockFlag.WHOLE)
+                    file.write(place := _PLACE.pack(position, bucket, len(block)))
+                    file.write(_SUM.pack(zlib.crc32(block, zlib.crc32(place))))
+                    file.write(block)
+        size = file.tell()
+    return {"size": size, "steps": steps, "is_whole": is_whole}
+
+
+def _load(storage: Any, files: list[tuple[str, int]], shares: list[Share]) -> Json:
+    own = [(_table(table), set(buckets)) for table, buckets, _ in shares]
+    present = storage.names()
+    if missing := [name for name, _ in files if name not in present]:
+        raise _DamagedError(f"{missing[0]} is missing")
+    for table, buckets in own:
+        tables.ask(HERE, Order.DROP, table, bucket=-1)
+        if buckets:
+            tables.ask(HERE, Order.OPEN, table)
+    for name, size in files:
+        with storage.reading(name) as path:
+            for position, block in _blocks_in(path, size, [buckets for _, buckets in own]):
+                tables.ask(HERE, Order.OVERLAY, own[position][0], block)
+    for table, _ in own:
+        tables.ask(HERE, Order.SEAL, table)
+    return {}
+
+
+def _blocks_in(path: Path, size: int, wanted: list[set[int]]) -> Iterator[tuple[int, bytes]]:
+    """A damaged record is found by whichever server it seems to be for."""
+    damage = _DamagedError(f"{path.name} is not the file that was written")
+    if path.stat().st_size != size:
+        raise damage
+    with path.open("rb") as file:
+        while file.tell() < size:
+            if size - file.tell() < _PLACE.size + _SUM.size:
+                raise damage
+            position, bucket, length = _PLACE.unpack(place := file.read(_PLACE.size))
+            (checksum,) = _SUM.unpack(file.read(_SUM.size))
+            if position >= len(wanted) or file.tell() + length > size:
+                raise damage
+            if bucket not in wanted[position]:
+                start = file.tell()
+                head = file.read(len(bytes(CBlock()))).ljust(len(bytes(CBlock())))
+                if CBlock.from_buffer_copy(head).bucket != bucket:
+                    raise damage
+                file.seek(start + length)
+            elif zlib.crc32(block := file.read(length), zlib.crc32(place)) == checksum:
+                yield position, block
+            else:
+                raise damage
+
+
+def _table(digits: str) -> CTable:
+    return CTable.from_buffer_copy(bytes.fromhex(digits))

@@ -1,0 +1,226 @@
+"""Tables through checkpoints, and through the loss of servers and workers."""
+
+import functools
+import json
+import os
+import shutil
+import signal
+
+import keras
+import numpy as np
+import pytest
+from harness import models, tables
+from harness.elastic import Job, await_checkpoints, said
+from harness.models import Alone, Together
+from harness.tables import KEYS, WIDTH, Sharded, clicks, stored
+from harness.tasks import KPS, ROOT, warm_script
+
+import kps
+
+KILL = int(signal.SIGKILL)
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    models.reset()
+
+
+@functools.cache
+def plain(epochs=3):
+    """Six steps to an epoch."""
+    model = tables.three_lookups(side := Alone(2))
+    model.compile(keras.optimizers.Adagrad(0.3), "mse")
+    history = side.fit(model, *clicks(), epochs=epochs, validation_data=clicks(seed=1)).history
+    return [*tables.weights(model), history["val_loss"]]
+
+
+@pytest.fixture
+def start(site, tmp_path):
+    def job(workers, least, servers, own=None, **options):
+        options["result"] = str(tmp_path / "result.npz")
+        return Job(site, workers, least, servers, options=options, own=own, script=["fit_tables"])
+
+    return job
+
+
+@pytest.fixture
+def result(tmp_path):
+    return lambda: list(np.load(tmp_path / "result.npz").values())
+
+
+def at_gate(job, gate, action):
+    """Does `action` while worker 0 waits for the file `gate`."""
+    job.wait_for("worker 0", "order")
+    action()
+    gate.touch()
+
+
+def test_two_copies_outlast_servers_that_are_lost_one_after_another(start, result, tmp_path):
+    gates = [tmp_path / name for name in "abc"]
+    waits = {
+        "step": {"3": str(gates[0])},
+        "validation": {"12": str(gates[1])},
+        "prediction": {"18": str(gates[2])},
+    }
+    job = start(2, 1, 4, {"worker 0": waits}, table={"replicas": 2})
+    for number, gate in enumerate(gates):
+        at_gate(job, gate, functools.partial(job.kill, f"ps {number}"))
+    job.ends_alike("ps 0", "ps 1", "ps 2")
+    models.assert_close(result(), plain())
+    assert "has all its copies" in job["worker 0"].output
+    assert "has 1 of its 2 copies" in job["worker 0"].output
+
+
+def test_servers_that_are_killed_at_any_moment_lose_no_update(start, result):
+    job = start(2, 2, 2, table={"replicas": 2}, epochs=40, pause=0.004)
+    job.wait_for("worker 0", "step")
+    for round_number in range(4):
+        job.kill(name := f"ps {round_number % 2}")
+        job.start(name)
+        copies = job["worker 0"].output.count("has all its copies")
+        while job["worker 0"].output.count("has all its copies") == copies:
+            job.wait_for("worker 0", "step")
+        job.wait_for("worker 0", "step")
+    job.ends_alike()
+    models.assert_close(result(), plain(40), 2e-4)
+
+
+def test_server_that_is_told_to_end_hands_over_its_only_copy(start, result, tmp_path):
+    job = start(2, 1, 2, {"worker 0": {"step": {"4": str(gate := tmp_path / "gate")}}}, pause=0.05)
+    at_gate(job, gate, lambda: job["ps 0"].signal(signal.SIGTERM))
+    assert job["ps 0"].wait() == 143
+    job.ends_alike("ps 0")
+    models.assert_close(result(), plain())
+
+
+def test_workers_that_hold_the_copies_are_lost_and_come_back(start, result, tmp_path):
+    own = {"worker 0": {"step": {"4": KILL}}}
+    end = tmp_path / "end"
+    job = start(2, 1, 0, own, table={"replicas": 2}, epochs=10**6, until=str(end), pause=0.01)
+    job["worker 0"].wait()
+    job.wait_for("worker 1", "epoch", size=1)
+    job.start("worker 0")
+    job.wait_for("worker 0", "epoch", size=2)
+    job.kill("worker 1")  # The newcomer's copy is then the only one.
+    job.wait_for("worker 0", "epoch", size=1)
+    end.touch()
+    job.ends_alike("worker 1")
+    assert "skips writes" in job["worker 0"].output
+    losses = [epoch["loss"] for name in job.names for epoch in said(job[name], "epoch")]
+    before = said(job["worker 1"], "epoch")[-1]["loss"]
+    after = [epoch["loss"] for epoch in said(job["worker 0"], "epoch")][-1]
+    assert after < 0.5 * max(losses) and after < 1.5 * before + 0.01
+
+
+def test_one_copy_ends_the_job_which_resumes_with_other_servers(start, result, tmp_path):
+    backup = [str(tmp_path / "backup"), 2]
+    waits = {"worker 0": {"step": {"9": str(gate := tmp_path / "gate")}}}
+    job = start(2, 1, 3, waits, backup=backup)
+    at_gate(job, gate, lambda: job.kill("ps 1"))
+    for name in ("worker 0", "worker 1", "ps 0"):
+        job[name].fails("Rows of the table 'sharded_embedding", "are lost", "replicas=2")
+    (tmp_path / "gate").unlink()
+    job = start(2, None, 0, {"worker 1": {"step": {"15": KILL}}}, backup=backup)
+    job["worker 0"].fails("Resuming at epoch 2, batch 3")
+    job = start(1, None, 2, backup=backup, table={"replicas": 2})
+    job.ends_alike()
+    assert "Resuming at epoch 3, batch 3" in job["worker 0"].output
+    models.assert_close(result(), plain())
+    assert not list((tmp_path / "backup").iterdir())
+
+
+@pytest.mark.parametrize("least", [None, 2])
+def test_whole_job_that_is_told_to_end_saves_its_tables(start, result, tmp_path, least):
+    backup, gate = [str(tmp_path / "backup")], tmp_path / "gate"
+    job = start(2, least, 2, {"worker 0": {"step": {"2": str(gate)}}}, backup=backup)
+    at_gate(job, gate, lambda: [task.signal(signal.SIGTERM) for task in job.tasks.values()])
+    assert [task.wait() for task in job.tasks.values()] == [143] * 4, job["worker 0"].output
+    job = start(2, None, 1, backup=backup)
+    job.ends_alike()
+    assert "Resuming at epoch 1, batch" in job["worker 0"].output
+    models.assert_close(result(), plain())
+
+
+class StopError(Exception):
+    pass
+
+
+def backed_up(folder, table, stop_at=None):
+    def interrupt(epoch, logs):
+        if epoch == stop_at:
+            raise StopError
+
+    model = tables.tower(table)
+    model.compile(kps.DistributedOptimizer(keras.optimizers.Adam(0.1)), "mse")
+    callbacks = [keras.callbacks.LambdaCallback(on_epoch_begin=interrupt)]
+    callbacks += [kps.callbacks.BackupAndRestore(folder, delete_checkpoint=False)] if folder else []
+    try:
+        Together().fit(model, *clicks(96), *callbacks, epochs=5)
+    except StopError:
+        await_checkpoints()
+    return sorted(stored(table)), tables.weights(model)
+
+
+def manifests(folder):
+    found = [json.loads(file.read_text()) for file in sorted(folder.glob("*.json"))]
+    assert {manifest["format"] for manifest in found} == {2}
+    return [manifest["tables"]["saves"] for manifest in found]
+
+
+def test_checkpoints_hold_only_changed_rows_and_resume_to_the_same_bits(pool, tmp_path):
+    def train(folder, stop_at=None, seed=0):
+        keras.utils.set_random_seed(seed)
+        table = kps.layers.ShardedEmbedding(10**5, WIDTH, min_count=3, max_rows=20_000)
+        if seed == 0:
+            table.write_rows(range(KEYS, KEYS + 30_000), np.ones((30_000, WIDTH)))
+        return backed_up(folder, table, stop_at)
+
+    pool.run(lambda: train(tmp_path, 4), servers=2)
+    saves = manifests(tmp_path)[-1]
+    sizes = [sum(size for _, size in save) for save in saves]
+    assert [len(save) for save in saves] == [2] * 4 and sizes[0] > 100 * max(sizes[1:])
+    assert len(list(tmp_path.glob("*.rows-*"))) == 8
+    resumed = pool.run(lambda: train(tmp_path, seed=7), servers=3)[1]
+    assert "Resuming at epoch 5" in pool.logs[0] and len(manifests(tmp_path)[-1]) == 5
+    straight = pool.run(lambda: train(None))[0]
+    assert resumed[0] == straight[0] and len(resumed[0]) == 20_000
+    models.assert_same_bits([resumed[1], straight[1]])
+
+
+@pytest.mark.parametrize("damage", ["flipped", "cut", "missing"])
+def test_damaged_part_gives_way_to_the_checkpoint_before(pool, tmp_path, damage):
+    def train(stop_at=None):
+        return backed_up(tmp_path, tables.embedding(Sharded(1)), stop_at)
+
+    expected = pool.run(train, n=1)[0]
+    part = tmp_path / manifests(tmp_path)[-1][-1][0][0]
+    data = bytearray(part.read_bytes())
+    data[-9] ^= 1
+    part.write_bytes(data if damage == "flipped" else data[:-8])
+    if damage == "missing":
+        part.unlink()
+    models.assert_same_bits([pool.run(train, n=1, servers=2)[0][1], expected[1]])
+    assert "is damaged" in pool.logs[0] and "Resuming at epoch 5" in pool.logs[0]
+
+
+def test_checkpoint_of_format_2_resumes_and_refuses_another_table(pool, tmp_path):
+    shutil.copytree(ROOT / "tests" / "data" / "checkpoint-format-2", tmp_path, dirs_exist_ok=True)
+
+    def train(folder, **options):
+        return backed_up(folder, tables.embedding(Sharded(1), **options))[1]
+
+    refusal = "saved with min_count=1, and this one has min_count=2"
+    pool.fail(lambda: train(tmp_path, min_count=2), kps.ConfigError, refusal)
+    resumed = pool.run(lambda: train(tmp_path), servers=1)[0]
+    assert "Resuming at epoch 4" in pool.logs[0]
+    models.assert_close(resumed, pool.run(lambda: train(None))[0], 1e-4)
+
+
+def test_server_that_cannot_see_the_backup_dir_is_named(site, tmp_path, need):
+    need(shutil.which("unshare") and not os.geteuid(), "root and unshare")
+    cluster = site.cluster(worker=1, ps=1)
+    hidden = f"mount -t tmpfs none {tmp_path} && exec {' '.join(KPS)} server"
+    site.task(cluster, "ps", 0, ["unshare", "--mount", "sh", "-c", hidden])
+    options = json.dumps({"backup": [str(tmp_path)]})
+    worker = site.task(cluster, "worker", 0, warm_script("fit_tables", options))
+    worker.fails("ps 0 cannot see its files", "shared file system")
