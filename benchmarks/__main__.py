@@ -16,6 +16,7 @@ from benchmarks import (
     report,
     slow_links,
     small,
+    tables,
     testbed,
     training,
 )
@@ -45,6 +46,10 @@ CASES = {
         slow_links.compression,
         slow_links.slow_training,
         slow_links.stragglers,
+        tables.table_step,
+        tables.click_model,
+        tables.table_growth,
+        tables.table_memory,
         footprint.memory,
         footprint.startup,
         chaos.detection,
@@ -69,11 +74,11 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that the namespaces are removed.
     options.out.mkdir(parents=True, exist_ok=True)
     for name in options.cases or CASES:
-        tables = CASES[name](options.peers)
-        text = "\n".join(map(str, tables))
+        results = CASES[name](options.peers)
+        text = "\n".join(map(str, results))
         print(text, flush=True)
         (options.out / f"{name}.md").write_text(text)
-        for table in tables:
+        for table in results:
             if table.bars:
                 report.draw(table.bars, options.out / f"{name}.png")
 

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -47,6 +48,7 @@ class Crew(contextlib.ExitStack):
         super().__init__()
         self.bed, self.hosts = bed, hosts
         self.pids: list[int] = []
+        self.server_pids: list[int] = []  # Of the latest job.
         self._pipes: list[Connection] = []
         self._folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         self._log = self.enter_context((self._folder / "log").open("a"))
@@ -62,7 +64,7 @@ class Crew(contextlib.ExitStack):
         process = subprocess.Popen(
             [*self.bed.on(host), *named, *command],
             env=os.environ | {name: str(value) for name, value in (common | env).items()},
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE if pipe else subprocess.DEVNULL,
             stdout=subprocess.PIPE if pipe else self._log,
             stderr=self._log,
         )
@@ -122,9 +124,11 @@ class Crew(contextlib.ExitStack):
             for kind, hosts in (("worker", self.hosts), ("ps", server_hosts))
             if hosts
         }
+        self.server_pids = []
         for index, host in enumerate(server_hosts):
             config = json.dumps({"cluster": cluster, "task": {"type": "ps", "index": index}})
-            self.spawn(host, [sys.executable, "-m", "kps", "server"], TF_CONFIG=config)
+            server = self.spawn(host, [sys.executable, "-m", "kps", "server"], TF_CONFIG=config)
+            self.server_pids.append(server.pid)
         self.call("join", system, cluster)
         return self
 
@@ -144,6 +148,15 @@ class Crew(contextlib.ExitStack):
         """Seconds for one exchange, from the first worker's start to the last one's end."""
         began, ended = zip(*self.call("time", variant, loops), strict=True)
         return float(max(ended) - min(began)) / loops
+
+    def line_of(self, process: Any) -> bytes:
+        """Of one that was spawned with a pipe."""
+        with self._explained():
+            if not select.select([process.stdout], [], [], PATIENCE)[0]:
+                raise TimeoutError
+            if not (line := process.stdout.readline()):
+                raise EOFError
+        return bytes(line)
 
     def pin(self) -> None:
         """Gives each process cores of its own, as it would have on a host of its own."""

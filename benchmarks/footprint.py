@@ -29,7 +29,7 @@ print(began, joined, (total == sum(range(kps.size()))).all())
 """
 
 
-def _megabytes(pid: int, field: str) -> float:
+def megabytes(pid: int, field: str) -> float:
     return (
         int(re.findall(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) * 1024e-6
     )
@@ -45,11 +45,11 @@ def added_megabytes(me: Contestant, workload: str) -> float:
     assert me.system
     me.exchanges.clear()
     exchange = me.exchanges[""] = me.system.prepare(workloads.arrays(workload, 1), "")
-    before = _megabytes(os.getpid(), "VmRSS")
+    before = megabytes(os.getpid(), "VmRSS")
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     for _ in range(3):
         exchange()
-    return _megabytes(os.getpid(), "VmHWM") - before
+    return megabytes(os.getpid(), "VmHWM") - before
 
 
 def memory(names: Sequence[str]) -> list[Table]:
@@ -67,9 +67,9 @@ def memory(names: Sequence[str]) -> list[Table]:
                 column[f"{workload} of gradients: ms"] = f"{seconds * 1e3:.0f}"
             crew.call("prepare", "1 MiB", "")
             crew.time(loops=1000)
-            before = _megabytes(pid, "VmRSS")
+            before = megabytes(pid, "VmRSS")
             crew.time(loops=10_000)
-            column["MB of growth over 10,000 steps"] = f"{_megabytes(pid, 'VmRSS') - before:.1f}"
+            column["MB of growth over 10,000 steps"] = f"{megabytes(pid, 'VmRSS') - before:.1f}"
             before = _cpu_seconds(pid)
             time.sleep(5)
             column["idle worker, % of a core"] = f"{(_cpu_seconds(pid) - before) * 20:.2f}"
@@ -125,7 +125,7 @@ def startup(names: Sequence[str]) -> list[Table]:
         before = _cpu_seconds(pid)
         time.sleep(5)
         idle = (
-            f"{_megabytes(pid, 'VmRSS'):.0f} MB, {(_cpu_seconds(pid) - before) * 20:.2f}% of a core"
+            f"{megabytes(pid, 'VmRSS'):.0f} MB, {(_cpu_seconds(pid) - before) * 20:.2f}% of a core"
         )
         table.add("`kps server`, idle", idle)
     with contextlib.ExitStack() as stack:

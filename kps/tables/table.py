@@ -58,7 +58,7 @@ class Table:
         self._file: IO[bytes] | None = None
         self._define(spec, _new_id([spec.form, spec.replicas]), spec.seed, False)
         tables.handles.add(self.handle)
-        weakref.finalize(self, _forget, self.handle).atexit = False
+        weakref.finalize(self, _forget, self.handle).atexit = False  # type: ignore[misc]
 
     @property
     def spec(self) -> CTable:

@@ -5,7 +5,6 @@ from typing import Any
 import jax
 import jax.experimental
 import jax.extend
-import jax.numpy as jnp
 
 from kps.collectives.request import Tensor
 from kps.ops.jax import calls as native
@@ -18,7 +17,11 @@ trace = jax.extend.core.get_opaque_trace_state
 
 def run(call: Call) -> Tensor:
     native.prepare()
-    operands = jax.lax.stop_gradient(list(map(jnp.asarray, call.operands)))
+    # Unless it has been told otherwise everywhere, JAX may cut an int64 to 32 bits.
+    operands = [
+        jax.lax.bitcast_convert_type(each, "int32") if each.dtype == "int64" else each
+        for each in jax.lax.stop_gradient(list(call.operands))
+    ]
     result = jax.ShapeDtypeStruct((call.size,), "float32")
     if is_on_host():
         options = {"target": "kps_tables", "results": (result,), "text": call.text}

@@ -1,6 +1,7 @@
 """Models with embeddings, which are plain in one process and sharded on workers."""
 
 import contextlib
+import sys
 
 import keras
 import numpy as np
@@ -44,11 +45,9 @@ def clicks(rows=48, length=3, seed=0):
 
 
 def tower(table, length=3, dtype="int32"):
-    keras.utils.set_random_seed(1)
     pool = keras.layers.GlobalAveragePooling1D()
-    return keras.Sequential(
-        [keras.Input((length,), dtype=dtype), table, pool, keras.layers.Dense(1)]
-    )
+    dense = keras.layers.Dense(1, kernel_initializer=keras.initializers.Constant(0.7))
+    return keras.Sequential([keras.Input((length,), dtype=dtype), table, pool, dense])
 
 
 def three_lookups(side, **options):
@@ -82,11 +81,13 @@ def stored(table):
 
 @contextlib.contextmanager
 def wide_integers():
-    """As JAX_ENABLE_X64=1 would have it."""
-    if models.BACKEND != "jax":
+    before = keras.config.x64_mode() if models.BACKEND != "tensorflow" else None
+    if before:
+        keras.config.set_x64_mode("explicit_x64")
+    try:
         yield
-        return
-    import jax
-
-    with jax.enable_x64(True):
-        yield
+    finally:
+        if before:
+            keras.config.set_x64_mode(before)
+        if models.BACKEND == "jax":  # Keras leaves that on.
+            sys.modules["jax"].config.update("jax_explicit_x64_dtypes", "warn")

@@ -235,6 +235,30 @@ def test_weights_go_through_a_store_that_can_write_to_memory(tmp_path):
         assert saved_in_memory(model).getvalue() == b"own"
 
 
+def test_an_optimizer_keeps_its_schedule():
+    schedule = keras.optimizers.schedules.CosineDecay(0.1, 5)
+    assert internals.learning_rate(keras.optimizers.SGD(schedule)) is schedule
+
+
+def test_a_file_goes_by_way_of_the_disk_if_the_model_does_not_fit_in_memory(tmp_path):
+    def stores_while(action):
+        opened, store = [], internals.WeightsStore.__init__
+
+        def note(self, place, *args, **kwargs):
+            opened.append(place)
+            store(self, place, *args, **kwargs)
+
+        fits = internals.fits_in_memory
+        with (
+            mock.patch.object(internals.WeightsStore, "__init__", note),
+            mock.patch.object(fits.owner, fits.name, return_value=False),
+        ):
+            action(tmp_path / "m.keras")
+        return [Path(place).is_relative_to(tmp_path) for place in opened]
+
+    assert stores_while(mlp(0).save) == stores_while(keras.saving.load_model) == [True]
+
+
 def test_each_private_name_is_tested_here_and_named_nowhere_else():
     known = {k: v for k, v in vars(internals).items() if isinstance(v, internals.Private)}
     tested = set(re.findall(r"internals\.(\w+)", Path(__file__).read_text()))

@@ -13,7 +13,7 @@ from harness import models, tables
 from harness.elastic import Job, await_checkpoints, said
 from harness.models import Alone, Together
 from harness.tables import KEYS, WIDTH, Sharded, clicks, stored
-from harness.tasks import KPS, ROOT, warm_script
+from harness.tasks import KPS, ROOT, until, warm_script
 
 import kps
 
@@ -71,18 +71,33 @@ def test_two_copies_outlast_servers_that_are_lost_one_after_another(start, resul
     assert "has 1 of its 2 copies" in job["worker 0"].output
 
 
-def test_servers_that_are_killed_at_any_moment_lose_no_update(start, result):
-    job = start(2, 2, 2, table={"replicas": 2}, epochs=40, pause=0.004)
-    job.wait_for("worker 0", "step")
-    for round_number in range(4):
-        job.kill(name := f"ps {round_number % 2}")
-        job.start(name)
-        copies = job["worker 0"].output.count("has all its copies")
-        while job["worker 0"].output.count("has all its copies") == copies:
-            job.wait_for("worker 0", "step")
-        job.wait_for("worker 0", "step")
-    job.ends_alike()
-    models.assert_close(result(), plain(40), 2e-4)
+@pytest.mark.parametrize(
+    ("servers", "victims"),
+    [(2, ["ps 0", "ps 1", "worker 0", "ps 0"]), (0, ["worker 0", "worker 1", "worker 2"])],
+)
+def test_each_update_counts_once_whenever_tasks_are_killed(site, tmp_path, servers, victims):
+    """In the end, every copy is one that was rebuilt."""
+    options = {"until": str(end := tmp_path / "end")}
+    job = Job(site, 3, 2, servers, options=options, script=["count_updates"], KPS_TRANSPORT="tcp")
+
+    def count(text):
+        return sum(task.output.count(text) for task in everyone)
+
+    everyone = list(job.tasks.values())
+    job.wait_for("worker 2", "step")
+    for name in victims:
+        job.kill(name)
+        everyone.append(job.start(name))
+        if name.startswith("worker"):
+            job.wait_for(name, "step")
+            assert "skips writes" in job[name].output
+        else:
+            copies = count("has all its copies")
+            until(lambda copies=copies: count("has all its copies") > copies, f"{name} to return")
+            job.wait_for("worker 2", "step")
+    end.touch()
+    updates = job.ends_alike()["updates"]
+    assert said(job["worker 1"], "rows") == [{"values": [5, 5 + updates]}]
 
 
 def test_server_that_is_told_to_end_hands_over_its_only_copy(start, result, tmp_path):
@@ -91,25 +106,6 @@ def test_server_that_is_told_to_end_hands_over_its_only_copy(start, result, tmp_
     assert job["ps 0"].wait() == 143
     job.ends_alike("ps 0")
     models.assert_close(result(), plain())
-
-
-def test_workers_that_hold_the_copies_are_lost_and_come_back(start, result, tmp_path):
-    own = {"worker 0": {"step": {"4": KILL}}}
-    end = tmp_path / "end"
-    job = start(2, 1, 0, own, table={"replicas": 2}, epochs=10**6, until=str(end), pause=0.01)
-    job["worker 0"].wait()
-    job.wait_for("worker 1", "epoch", size=1)
-    job.start("worker 0")
-    job.wait_for("worker 0", "epoch", size=2)
-    job.kill("worker 1")  # The newcomer's copy is then the only one.
-    job.wait_for("worker 0", "epoch", size=1)
-    end.touch()
-    job.ends_alike("worker 1")
-    assert "skips writes" in job["worker 0"].output
-    losses = [epoch["loss"] for name in job.names for epoch in said(job[name], "epoch")]
-    before = said(job["worker 1"], "epoch")[-1]["loss"]
-    after = [epoch["loss"] for epoch in said(job["worker 0"], "epoch")][-1]
-    assert after < 0.5 * max(losses) and after < 1.5 * before + 0.01
 
 
 def test_one_copy_ends_the_job_which_resumes_with_other_servers(start, result, tmp_path):

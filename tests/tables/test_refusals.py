@@ -83,8 +83,8 @@ def test_keys_and_rows_that_do_not_fit_change_nothing():
 
 
 def test_keys_that_would_collide_on_their_way_in():
-    if BACKEND == "jax":
-        with pytest.raises(kps.ConfigError, match="JAX_ENABLE_X64"):
+    if BACKEND != "tensorflow":
+        with pytest.raises(kps.ConfigError, match="set_x64_mode"):
             ShardedEmbedding(None, WIDTH)
     with wide_integers():
         model = tower(table := ShardedEmbedding(None, WIDTH), dtype="float32")

@@ -117,6 +117,9 @@ class Native(Protocol):
     def cond(self, condition: Tensor, yes: Callable[[], Any], no: Callable[[], Any]) -> Any:
         """They may exchange, but not assign."""
 
+    def keeping_weights(self, model: Any) -> contextlib.AbstractContextManager[object]:
+        """Around `evaluate` or `predict`: the model is whole even if that fails."""
+
     def is_due(self) -> Tensor:
         """False within a `run_if` whose action is computed in any case, and is then dropped."""
 

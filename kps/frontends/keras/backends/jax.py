@@ -204,6 +204,18 @@ def filled(gradients: Sequence[Tensor], *_: Any) -> list[Tensor]:
     return list(gradients)  # JAX gives zeros.
 
 
+@contextlib.contextmanager
+def keeping_weights(model: Any) -> Iterator[None]:
+    variables = [*model.variables, *model.metrics_variables] if model.built else []
+    before = copies(variables)
+    try:
+        yield
+    except Exception:
+        _load([variables], [before])
+        vars(model)[internals.jax_state.name] = None
+        raise
+
+
 def is_due() -> Tensor:
     return getattr(_thread, "is_due", True)
 

@@ -203,6 +203,9 @@ def sample(variables: list[Any], strides: list[int]) -> Tensor:
     return tf.concat([tf.cast(x[::n], tf.float32) for x, n in zip(flat, strides, strict=True)], 0)
 
 
+keeping_weights = contextlib.nullcontext
+
+
 def is_due() -> bool:
     return True
 

@@ -168,6 +168,9 @@ def cond(condition: Tensor, yes: Callable[[], Any], no: Callable[[], Any]) -> An
     return yes() if condition else no()
 
 
+keeping_weights = contextlib.nullcontext
+
+
 def is_due() -> bool:
     return True
 

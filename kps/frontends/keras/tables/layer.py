@@ -20,6 +20,7 @@ from kps.frontends.keras.optimizer import innermost
 from kps.frontends.keras.tables import first_values, models, prefetching, rules, saving
 from kps.frontends.keras.tables.links import KerasTable, backend
 from kps.frontends.optional import is_tf
+from kps.runtime import encoding
 from kps.tables.calls import Keys
 
 _MOST_COUNT, _MOST_REPLICAS, _MOST_WIDTH = 2**30, 8, 2**20
@@ -100,7 +101,7 @@ class ShardedEmbedding(keras.layers.Layer):
         return hooks.linked(self)  # type: ignore[no-any-return]
 
     def build(self, input_shape: Any = None) -> None:
-        if not self.built:
+        if not self.weights:
             options = {"dtype": "float32", "autocast": False, "name": "rows"}
             self.stand_in = self.add_weight(shape=(LOOKUPS,), initializer="zeros", **options)
             hooks.link(self.stand_in, self._table)
@@ -111,11 +112,10 @@ class ShardedEmbedding(keras.layers.Layer):
         if is_tf(inputs, "RaggedTensor"):
             return inputs.with_flat_values(self.call(inputs.flat_values))
         dtype = keras.backend.standardize_dtype(inputs.dtype)
-        exact = dtype if dtype in ("int32", "int64") else _widest_integer()
-        vector = ops.reshape(ops.cast(inputs, exact), (-1,))
-        keys = Keys(
-            self._table.handle, vector, np.dtype(exact).itemsize, _EXACT_BELOW.get(dtype, 0)
-        )
+        wanted = "int64" if dtype != "int32" and _has_int64() else "int32"
+        vector = ops.reshape(ops.cast(inputs, wanted), (-1,))
+        itemsize = native.backend.spec(vector).itemsize
+        keys = Keys(self._table.handle, vector, itemsize, _EXACT_BELOW.get(dtype, 0))
         rows = prefetching.rows_for(keys, self.output_dim, ops.convert_to_tensor(self.stand_in))
         shaped = ops.reshape(rows, (*ops.shape(inputs), self.output_dim))
         return ops.cast(shaped, self.compute_dtype)
@@ -240,10 +240,11 @@ class ShardedEmbedding(keras.layers.Layer):
                 f"A ShardedEmbedding's rows are float32, but its dtype is {self.variable_dtype}. "
                 'Pass dtype="float32", or a mixed precision.'
             )
-        if _widest_integer() == "int32" and not (self.input_dim and self.input_dim <= 2**31):
+        if not _has_int64() and not (self.input_dim and self.input_dim <= 2**31):
             raise ConfigError(
-                "JAX cuts integers to 32 bits unless it is told not to, so different keys would "
-                "get the same row.\n  Set JAX_ENABLE_X64=1, or pass an input_dim of up to 2**31."
+                f"On {internals.BACKEND}, Keras cuts integers to 32 bits, so different keys would "
+                'get the same row.\n  Call keras.config.set_x64_mode("explicit_x64") first, or '
+                "pass an input_dim of up to 2**31."
             )
 
     def _checked(self, keys: Any) -> Array:
@@ -266,13 +267,13 @@ def _install() -> None:
         module.install()
 
 
-def _widest_integer() -> str:
-    return "int64" if native.WIDE == "float64" else "int32"
+def _has_int64() -> bool:
+    return internals.BACKEND == "tensorflow" or keras.config.x64_mode() != "off"
 
 
 def _array(value: Any) -> Array:
     is_native = ops.is_tensor(value) or isinstance(value, keras.Variable)
-    return np.asarray(ops.convert_to_numpy(value) if is_native else value)
+    return encoding.to_array(value) if is_native else np.asarray(value)
 
 
 def _whole(name: str, value: Any, most: int) -> int:

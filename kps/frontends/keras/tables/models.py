@@ -1,7 +1,6 @@
 """What changes in a model's own methods once it has a table."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +10,9 @@ import keras
 from kps.errors import ConfigError
 from kps.frontends.keras import hooks
 from kps.frontends.keras.backends import native
-from kps.frontends.keras.tables import links
+from kps.frontends.keras.optimizer import innermost
+from kps.frontends.keras.replica import has_plain_step
+from kps.frontends.keras.tables import links, rules, updates
 from kps.log import logger
 from kps.ops.checkers import checked_by_caller
 from kps.runtime import session
@@ -27,28 +28,43 @@ _BEST_WEIGHTS = (
 def install() -> None:
     for name in ("evaluate", "predict"):
         hooks.patch(keras.Model, name, _outlasting_losses)
+    hooks.patch(keras.Model, "fit", _fit)
     hooks.patch(keras.Model, "save", _save)
     hooks.patch(keras.Model, "export", _export)
     hooks.patch(keras.Model, "set_weights", _set_weights)
     hooks.patch(keras.callbacks.CallbackList, "set_model", _set_model)
 
 
+def _fit(plain: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """The first step would refuse the same. But a worker may have none, and on JAX a step that
+    fails takes the model's weights with it.
+    """
+    optimizer = innermost(getattr(model, "optimizer", None))
+    is_plain = optimizer is not None and not hasattr(optimizer, "optimizers")
+    if links.any_exists() and is_plain and has_plain_step(model):
+        updates.refuse_accumulation(optimizer, model.trainable_weights)
+        for table in links.tables_among(model.trainable_weights):
+            rules.rule_of(table.optimizer or optimizer, table.label)
+    return plain(model, *args, **kwargs)
+
+
 def _outlasting_losses(plain: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     """A lookup that meets a change of membership gives zeros, and all is then done again."""
-    job, call = session.current_if_any(), functools.partial(plain, model, *args, **kwargs)
-    if not (job and links.tables_in(model)):
-        return call()
+    if not links.tables_in(model):
+        return plain(model, *args, **kwargs)
+    job = session.current_if_any()
     tables.warn_if_outside()
     can_repeat = not isinstance(args[0] if args else kwargs.get("x"), Iterator)
     while True:
         tables.flush()
-        is_lenient = job.replay and can_repeat
-        with (
-            checked_by_caller() if is_lenient else contextlib.nullcontext(),
-            job.explaining(*native.ERRORS),
-        ):
-            result = call()
-            if not tables.flush():
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(native.keeping_weights(model))
+            if job:
+                stack.enter_context(job.explaining(*native.ERRORS))
+            if job and job.replay and can_repeat:
+                stack.enter_context(checked_by_caller())
+            result = plain(model, *args, **kwargs)
+            if not tables.flush() or not job:
                 return result
         tables.surviving(job.check)
 
