@@ -41,7 +41,9 @@ def _step_seconds(model: Any, data: Any, steps: int, *callbacks: Any, alone: boo
     import kps
 
     marks: list[float] = []
-    clock = keras.callbacks.LambdaCallback(on_batch_end=lambda *_: marks.append(time.monotonic()))
+    clock = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda *_, **__: marks.append(time.monotonic())
+    )
     ours = [] if alone else [kps.callbacks.BroadcastGlobalVariablesCallback(0)]
     options = {"steps_per_epoch": 2 + steps, "shuffle": False, "verbose": 0}
     model.fit(data, callbacks=[*ours, clock, *callbacks], **options)
@@ -195,7 +197,9 @@ def checkpoint_seconds(me: Contestant, folder: str) -> list[float]:
     import kps
 
     marks: list[float] = []
-    clock = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: marks.append(time.monotonic()))
+    clock = keras.callbacks.LambdaCallback(
+        on_epoch_begin=lambda *_, **__: marks.append(time.monotonic())
+    )
     ours = [
         kps.callbacks.BroadcastGlobalVariablesCallback(0),
         kps.callbacks.BackupAndRestore(folder),

@@ -186,8 +186,8 @@ def test_a_step_has_one_pull_and_one_push_of_distinct_keys(pool, mode):
             marks.append(kps.stats()["bytes_sent"])
         return min(np.diff(marks))
 
-    pull, push, commit = 2 * 8, 24 + 2 * (8 + 4 + 8), 64
-    wanted = 3 * frame + count * (3 * order + pull + push + commit) + frame + order + 8
+    pull, push, commit = 8 + 2 * 4, 24 + 8 + 2 * (4 + 8), 64
+    wanted = 3 * frame + count * (3 * order + pull + push + commit) + frame + order + 16
     assert pool.run(sent, n=1, servers=1) == [wanted]
 
 

@@ -77,7 +77,7 @@ void Client::define(const Servers& servers, int64_t handle, kps_table spec, int 
   if (file >= 0) table.file.emplace(file, spec);
   table.spec = spec;
   table.changed_in = changed ? servers.store().number : 0;
-  table.cache.clear(spec.width);
+  table.forget_rows();
   servers.store().is_in_use = true;
   std::lock_guard lock(mutex_);
   if (const auto old = tables_.find(handle); old != tables_.end()) {
@@ -211,8 +211,7 @@ void Client::pull(const Servers& servers, const std::vector<Table*>& tables) try
       if (parts.back()[home].empty()) continue;
       Packer& request = requests[table->homes.tasks[home]];
       request.begin_order(KPS_ORDER_PULL, table->spec, table->flags());
-      int64_t* keys = request.add<int64_t>(parts.back()[home].size());
-      for (uint32_t i : parts.back()[home]) *keys++ = cache.keys[i];
+      request.put_keys(table->spec, cache.keys, parts.back()[home]);
       request.end_order();
     }
   }
@@ -233,7 +232,7 @@ void Client::pull(const Servers& servers, const std::vector<Table*>& tables) try
       for (size_t i = 0; i < part.size(); ++i) {
         float* const row = table.cache.row(part[i]);
         if (found && found[i]) {
-          std::copy_n(std::exchange(rows, rows + width), width, row);
+          copy_row(std::exchange(rows, rows + width), width, row);
         } else {
           write_first_row(table.spec, table.cache.keys[part[i]], row);
         }
@@ -241,18 +240,21 @@ void Client::pull(const Servers& servers, const std::vector<Table*>& tables) try
     }
   }
 } catch (...) {
-  for (Table* table : tables) table->cache.clear(table->spec.width);
+  for (Table* table : tables) table->forget_rows();
   throw;
 }
 
 void Client::prefetch(Call& call) {
   std::vector<Table*> distinct;
   for (Table* table : call.tables) {
-    if (!std::count(distinct.begin(), distinct.end(), table)) {
+    const bool is_first = !std::count(distinct.begin(), distinct.end(), table);
+    if (is_first) {
       distinct.push_back(table);
-      table->cache.clear(table->spec.width);
+      table->forget_rows();
     }
-    for (int64_t key : call.keys(table->spec, /*picky=*/false)) table->cache.number_of(key);
+    std::vector<int64_t> keys = call.keys(table->spec, /*picky=*/false);
+    std::vector<uint32_t> numbers = table->cache.numbers_of(keys);
+    if (is_first) table->first = {std::move(keys), std::move(numbers), table->cache.keys.size()};
   }
   pull(call.servers, distinct);
   *call.result(1) = 0;
@@ -260,7 +262,7 @@ void Client::prefetch(Call& call) {
 
 void Client::look_up(Call& call) {
   Table& table = *call.tables[0];
-  std::vector<int64_t> numbers = call.keys(table.spec);
+  const std::vector<int64_t> keys = call.keys(table.spec);
   const float* weight = call.operand<float>(KPS_LOOKUPS);
   if (std::any_of(weight, weight + KPS_LOOKUPS, [](float x) { return x != 0; })) {
     throw Failure(KPS_CONFIG,
@@ -268,18 +270,23 @@ void Client::look_up(Call& call) {
                        "' has been changed, but it only stands for the rows.\n  Train them with a "
                        "Keras optimizer, and set them with write_rows."));
   }
-  for (int64_t& key : numbers) key = table.cache.number_of(key);
+  const auto numbers =
+      keys == table.first.keys ? table.first.numbers : table.cache.numbers_of(keys);
   if (table.cache.seen.size() < table.cache.keys.size()) pull(call.servers, {&table});
   float* rows = call.result(numbers.size() * table.spec.width);
-  for (int64_t number : numbers)
-    rows = std::copy_n(table.cache.row(number), table.spec.width, rows);
+  for (uint32_t number : numbers) rows = copy_row(table.cache.row(number), table.spec.width, rows);
 }
 
 void Client::keep(Call& call) {
   Table& table = *call.tables[0];
   const std::vector<int64_t> keys = call.keys(table.spec);
   const float* rows = call.operand<float>(keys.size() * table.spec.width);
-  table.gradients.keep(keys, rows, table.spec.width, call.result(KPS_LOOKUPS));
+  KeyedRows own;
+  const bool is_first = keys == table.first.keys;
+  if (is_first)
+    own.keys.assign(table.cache.keys.begin(), table.cache.keys.begin() + table.first.distinct);
+  table.gradients.keep(own.keys, is_first ? table.first.numbers : own.numbers_of(keys), rows,
+                       table.spec.width, call.result(KPS_LOOKUPS));
 }
 
 void Client::push(Call& call) {
@@ -311,11 +318,12 @@ void Client::push(Call& call) {
       const std::vector<uint32_t>& part = parts[home];
       Packer& request = requests[table->homes.tasks[home]];
       request.begin_order(KPS_ORDER_PUSH, table->spec, KPS_MUST_EXIST);
-      request.put(PushHead{generation, round, name.number, uint32_t(part.size()), weight});
-      int64_t* keys = request.add<int64_t>(part.size());
-      for (uint32_t i : part) *keys++ = rows.keys[i];
-      uint32_t* seen = request.add<uint32_t>(part.size());
-      for (uint32_t i : part) *seen++ = rows.seen[i];
+      request.put(PushHead{generation, round, name.number, 0, weight});
+      request.put_keys(table->spec, rows.keys, part);
+      if (table->spec.min_count > 1) {
+        uint32_t* seen = request.add<uint32_t>(part.size());
+        for (uint32_t i : part) *seen++ = rows.seen[i];
+      }
       float* to = request.add<float>(part.size() * rows.width);
       for (uint32_t i : part) {
         const float* row = rows.row(i);
@@ -368,7 +376,7 @@ void Client::commit(Call& call) {
     }
     table->committed = commit;
     table->changed_in = call.servers.store().number;
-    table->cache.clear(table->spec.width);
+    table->forget_rows();
   }
   try {
     for (auto& [task, asked] : call.servers.ask(requests, "an update of rows", false)) {
@@ -391,15 +399,13 @@ void Client::write(Call& call) {
   for (size_t home = 0; home < parts.size(); ++home) {
     Packer& request = requests[table.homes.tasks[home]];
     request.begin_order(KPS_ORDER_WRITE, table.spec, KPS_MUST_EXIST);
-    request.put(uint64_t{parts[home].size()});
-    int64_t* own = request.add<int64_t>(parts[home].size());
-    for (uint32_t i : parts[home]) *own++ = keys[i];
+    request.put_keys(table.spec, keys, parts[home]);
     float* to = request.add<float>(parts[home].size() * width);
     for (uint32_t i : parts[home]) to = std::copy_n(rows + i * width, width, to);
     request.end_order();
   }
   table.changed_in = call.servers.store().number;
-  table.cache.clear(width);
+  table.forget_rows();
   call.servers.call(requests, "a write of rows");
   *call.result(1) = 0;
 }

@@ -32,6 +32,17 @@ class Client {
     Gradients gradients;
     kps_commit pushed{}, committed{};
 
+    // Most tables have one lookup in a step, whose keys then need to be hashed only once.
+    struct {
+      std::vector<int64_t> keys;
+      std::vector<uint32_t> numbers;  // In the cache, of which they are the first `distinct`.
+      size_t distinct = 0;
+    } first;
+
+    void forget_rows() {
+      cache.clear(spec.width);
+      first = {};
+    }
     uint64_t flags() const { return changed_in ? KPS_MUST_EXIST : 0; }
     // The positions of the keys from `first` on, for each of `homes.tasks`.
     std::vector<std::vector<uint32_t>> divide(const std::vector<int64_t>& keys, size_t first,

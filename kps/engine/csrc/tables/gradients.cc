@@ -25,13 +25,14 @@ float norm_of(const std::vector<float>& values) {
 
 }  // namespace
 
-void Gradients::keep(const std::vector<int64_t>& keys, const float* rows, int width,
-                     float* receipt) {
+void Gradients::keep(const std::vector<int64_t>& distinct, const std::vector<uint32_t>& numbers,
+                     const float* rows, int width, float* receipt) {
   const size_t place = count_++ % KPS_LOOKUPS;
   if (place == kept_.size()) kept_.emplace_back();
   Kept& kept = kept_[place];
   kept.rows.clear(width);
-  kept.rows.add(keys.data(), nullptr, rows, keys.size(), 1);
+  kept.rows.keys = distinct;
+  kept.rows.add(numbers, nullptr, rows, 1);
   std::fill_n(receipt, KPS_LOOKUPS, 0);
   receipt[place] = kept.norm = norm_of(kept.rows.values);
 }
@@ -58,7 +59,7 @@ std::pair<KeyedRows&, float> Gradients::redeem(const float* receipts, const kps_
   if (parts.size() == 1) return {*parts[0].first, parts[0].second};
   sum_.clear(table.width);
   for (const auto& [part, factor] : parts) {
-    sum_.add(part->keys.data(), part->seen.data(), part->values.data(), part->keys.size(), factor);
+    sum_.add(sum_.numbers_of(part->keys), part->seen.data(), part->values.data(), factor);
   }
   return {sum_, 1};
 }

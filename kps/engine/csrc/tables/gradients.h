@@ -13,7 +13,9 @@ namespace kps {
 // optimizer tells which gradients are meant, by what they were scaled, and whether all are finite.
 class Gradients {
  public:
-  void keep(const std::vector<int64_t>& keys, const float* rows, int width, float* receipt);
+  // `numbers` says for each of the rows which of the distinct keys it is for.
+  void keep(const std::vector<int64_t>& distinct, const std::vector<uint32_t>& numbers,
+            const float* rows, int width, float* receipt);
   // What that sum of receipts stands for, as rows and their factor. It forgets all.
   std::pair<KeyedRows&, float> redeem(const float* receipts, const kps_table& table);
 

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <cstring>
 #include <utility>
 #include <vector>
 
+#include "kernels/isa.h"
 #include "tables/keys.h"
 
 namespace kps {
@@ -84,6 +86,14 @@ class Index {
   size_t size_ = 0;
 };
 
+// Rows are short, and a call of memcpy for each would take longer than the copy.
+inline float* copy_row(const float* from, size_t width, float* to) {
+  size_t i = 0;
+  for (; i + 8 <= width; i += 8) std::memcpy(to + i, from + i, 8 * sizeof(float));
+  for (; i < width; ++i) to[i] = from[i];
+  return to + width;
+}
+
 // The rows of some distinct keys, in the order in which those first came.
 struct KeyedRows {
   void clear(int new_width) {
@@ -109,17 +119,23 @@ struct KeyedRows {
     values.resize(keys.size() * width);
   }
 
+  std::vector<uint32_t> numbers_of(const std::vector<int64_t>& more) {
+    std::vector<uint32_t> numbers(more.size());
+    for (size_t i = 0; i < more.size(); ++i) numbers[i] = number_of(more[i]);
+    return numbers;
+  }
+
   // Adds `factor` times the rows. Without `counts`, each key has been seen once.
-  void add(const int64_t* more, const uint32_t* counts, const float* rows, size_t count,
+  void add(const std::vector<uint32_t>& numbers, const uint32_t* counts, const float* rows,
            float factor) {
-    numbers_.resize(count);
-    for (size_t i = 0; i < count; ++i) numbers_[i] = number_of(more[i]);
     make_room();
-    for (size_t i = 0; i < count; ++i, rows += width) {
-      seen[numbers_[i]] += counts ? counts[i] : 1;
-      float* __restrict sum = row(numbers_[i]);
-      for (int j = 0; j < width; ++j) sum[j] += factor * rows[j];
-    }
+    dispatch(best_isa(), [&, length = width](auto) {
+      for (size_t i = 0; i < numbers.size(); ++i) {
+        seen[numbers[i]] += counts ? counts[i] : 1;
+        float* __restrict sum = row(numbers[i]);
+        for (int j = 0; j < length; ++j) sum[j] += factor * rows[i * length + j];
+      }
+    });
   }
 
   float* row(size_t number) { return values.data() + number * width; }
@@ -129,9 +145,6 @@ struct KeyedRows {
   std::vector<int64_t> keys;
   std::vector<uint32_t> seen;
   std::vector<float> values;
-
- private:
-  std::vector<uint32_t> numbers_;
 };
 
 }  // namespace kps

@@ -11,6 +11,10 @@ namespace kps {
 
 inline uint64_t padded(uint64_t bytes) { return (bytes + 7) / 8 * 8; }
 
+inline bool has_short_keys(const kps_table& table) {
+  return 0 < table.input_dim && table.input_dim <= UINT32_MAX;
+}
+
 class Packer {
  public:
   // The result is valid until the next call.
@@ -30,6 +34,17 @@ class Packer {
   template <typename T>
   void put(const T& value) {
     *add<T>(1) = value;
+  }
+
+  // How many `positions` there are, and the keys at those.
+  void put_keys(const kps_table& table, const std::vector<int64_t>& keys,
+                const std::vector<uint32_t>& positions) {
+    const auto fill = [&](auto* to) {
+      for (uint32_t i : positions) *to++ = keys[i];
+    };
+    put(uint64_t{positions.size()});
+    has_short_keys(table) ? fill(add<uint32_t>(positions.size()))
+                          : fill(add<int64_t>(positions.size()));
   }
 
   // What is added from here to `end_order` is its payload.
@@ -57,6 +72,12 @@ class Unpacker {
     if (count > left() / sizeof(T)) throw Failure(KPS_INTERNAL, "A table's data is cut short.");
     const uint64_t at = std::exchange(at_, std::min(at_ + padded(count * sizeof(T)), size()));
     return reinterpret_cast<const T*>(bytes_.data() + at);
+  }
+
+  std::vector<int64_t> take_keys(const kps_table& table) {
+    const uint64_t count = *take<uint64_t>();
+    const auto widened = [&](auto* keys) { return std::vector<int64_t>(keys, keys + count); };
+    return has_short_keys(table) ? widened(take<uint32_t>(count)) : widened(take<int64_t>(count));
   }
 
   Unpacker take_part(uint64_t bytes) {

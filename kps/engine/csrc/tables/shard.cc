@@ -44,8 +44,8 @@ Bucket& Shard::held(int bucket) {
 Bucket& Shard::bucket_for(int64_t key) { return held(bucket_of(key, buckets_.size())); }
 
 void Shard::pull(Unpacker& in, Packer& out) {
-  const size_t count = in.left() / sizeof(int64_t), width = table_.width;
-  const int64_t* keys = in.take<int64_t>(count);
+  const std::vector<int64_t> keys = in.take_keys(table_);
+  const size_t count = keys.size(), width = table_.width;
   out.put(PullHead{table_.seed, step_, changed_});
   if (!changed_) return;
   uint8_t* found = out.add<uint8_t>(count);
@@ -60,7 +60,7 @@ void Shard::pull(Unpacker& in, Packer& out) {
     for (size_t j = 0; j < width && i + kAhead < rows.size(); j += 16) {
       __builtin_prefetch(rows[i + kAhead] + j);
     }
-    std::copy_n(rows[i], width, values + i * width);
+    copy_row(rows[i], width, values + i * width);
   }
 }
 
@@ -89,11 +89,11 @@ void Shard::commit(const kps_commit& commit) {
   if (step_ == 0) table_.seed = parts[0].second.seed;
   merged_.clear(table_.width);
   for (auto& [head, part] : parts) {
-    const int64_t* keys = part.data.take<int64_t>(head->keys);
-    const uint32_t* seen = part.data.take<uint32_t>(head->keys);
-    const float* gradients = part.data.take<float>(uint64_t(head->keys) * table_.width);
+    const std::vector<int64_t> keys = part.data.take_keys(table_);
+    const uint32_t* seen = table_.min_count > 1 ? part.data.take<uint32_t>(keys.size()) : nullptr;
+    const float* gradients = part.data.take<float>(keys.size() * table_.width);
     const double share = std::isinf(total) ? 1.0 / parts.size() : head->count / total;
-    merged_.add(keys, seen, gradients, head->keys, share);
+    merged_.add(merged_.numbers_of(keys), seen, gradients, share);
   }
   apply(commit);
 }
@@ -137,8 +137,8 @@ void Shard::apply(const kps_commit& commit) {
 }
 
 void Shard::write(Unpacker& in) {
-  const uint64_t count = *in.take<uint64_t>(), width = table_.width;
-  const int64_t* keys = in.take<int64_t>(count);
+  const std::vector<int64_t> keys = in.take_keys(table_);
+  const uint64_t count = keys.size(), width = table_.width;
   const float* rows = in.take<float>(count * width);
   changed_ = true;
   make_room(count);

@@ -24,10 +24,10 @@ class Shard {
   // Keys in. Out: a PullHead and, if the table has changed, a byte for each key and the rows of
   // those for which that is 1.
   void pull(Unpacker& in, Packer& out);
-  // A PushHead, the keys, how often each was seen, and their gradients.
+  // A PushHead, the keys, under a min_count how often each was seen, and their gradients.
   void push(int rank, uint64_t seed, Unpacker in);
   void commit(const kps_commit& commit);
-  // Their number, the keys, and the rows.
+  // The keys, and the rows.
   void write(Unpacker& in);
 
   void hold(int bucket) { buckets_.at(bucket).is_held = true; }
@@ -74,8 +74,8 @@ struct PullHead {
 };
 
 struct PushHead {
-  uint32_t generation, round, number, keys;  // The first three are its commit's.
-  double count;                              // As in kps_start_weighted.
+  uint32_t generation, round, number, unused;  // As in its commit.
+  double count;                                // As in kps_start_weighted.
 };
 
 }  // namespace kps

@@ -32,10 +32,9 @@ Snapshot::Snapshot(int file, kps_table& table)
     entries.resize(head.entries);
     read_at(at, entries.data(), entries.size() * sizeof(Entry));
     for (uint32_t i = 0; i < head.entries; i += kPageEntries) {
-      buckets_[head.bucket].push_back({entries[i].key, at + i * sizeof(Entry),
-                                       at + head.entries * sizeof(Entry),
-                                       std::min(kPageEntries, head.entries - i), head.rows,
-                                       uint32_t(stride_of(head))});
+      buckets_[head.bucket].push_back(
+          {entries[i].key, at + i * sizeof(Entry), at + head.entries * sizeof(Entry),
+           std::min(kPageEntries, head.entries - i), head.rows, uint32_t(stride_of(head))});
     }
     at += rest;
     if (head.step > 0) table.seed = head.seed;
