@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[2]
 SCRIPTS = ROOT / "tests" / "scripts"
 PYTHON = [sys.executable, "-P"]
 KPS = [*PYTHON, "-m", "kps"]
-PATIENCE = 70  # Seconds after which a test counts as hung.
+PATIENCE = 240  # Seconds after which a test counts as hung.
 
 
 def need(present, what):

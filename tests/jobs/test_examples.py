@@ -3,6 +3,8 @@
 import gzip
 import importlib.util
 import re
+import shutil
+import signal
 import struct
 from pathlib import Path
 
@@ -62,6 +64,27 @@ def test_masked_language_model_has_the_curve_of_one_process(site, need):
     ours, plain = (np.array(re.search("Loss: (.*)", outputs[i])[1].split(), float) for i in (0, 3))
     np.testing.assert_allclose(ours, plain, atol=1e-4)
     assert ours[-1] < ours[0] - 0.5
+
+
+def test_movielens_has_the_error_of_plain_keras_also_when_a_server_is_killed(site, need, tmp_path):
+    export = ["Rscript", "-e", 'write.csv(dslabs::movielens, "ratings.csv")']
+    need(shutil.which("Rscript") and not site.start(export, tmp_path).wait(), "r-cran-dslabs")
+    example = Warm([EXAMPLES / "movielens.py", tmp_path / "ratings.csv"])
+
+    def error_of(task):
+        return float(re.search("Test RMSE: (.*)", task.succeeds())[1])
+
+    def trained(kills):
+        job = site.job(site.cluster(worker=2, ps=2), example, KPS_MIN_WORKERS=2)
+        if kills:
+            job["worker 0"].says("Epoch 4/6")
+            job["ps 0"].signal(signal.SIGKILL)
+            job["worker 0"].says("has 1 of its 2 copies")
+        return error_of(job["worker 0"])
+
+    ours = trained(kills=True)
+    assert ours == trained(kills=False) < 0.9
+    assert ours == pytest.approx(error_of(site.start(Warm([*example, "--plain"]))), abs=0.01)
 
 
 def test_tfrecords(site, tmp_path):
