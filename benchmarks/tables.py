@@ -205,7 +205,7 @@ def checkpoint_seconds(me: Contestant, folder: str) -> list[float]:
         kps.callbacks.BackupAndRestore(folder),
     ]
     keys = np.random.default_rng().integers(_FULL_ROWS, size=(640, 125), dtype="int32")
-    me.kept["full"].fit(keys, np.ones(len(keys)), 64, 3, 0, [*ours, clock])
+    me.kept["full"].fit(keys, np.ones((len(keys), 1)), 64, 3, 0, [*ours, clock])
     return list(np.diff(marks))
 
 
