@@ -1,5 +1,6 @@
 import contextlib
 import os
+import sys
 
 import pytest
 import testbed
@@ -52,6 +53,23 @@ def hosts():
     tasks.need(testbed.available(), "root and iproute2")
     with contextlib.ExitStack() as stack:
         yield lambda count: stack.enter_context(testbed.Testbed(count))
+
+
+@pytest.fixture
+def s3(site):
+    """The environment for a local S3 server that has a bucket named `runs`."""
+    import boto3
+
+    port = site.port()
+    server = site.start([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port])
+    server.says("Running on")
+    url, keys = f"http://127.0.0.1:{port}", ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"]
+    client = boto3.client(
+        "s3", "us-east-1", endpoint_url=url, **{key.lower(): "dummy" for key in keys}
+    )
+    client.create_bucket(Bucket="runs")
+    env = {"AWS_ENDPOINT_URL": url, "S3_ENDPOINT": url, "AWS_EC2_METADATA_DISABLED": "true"}
+    return client, env | dict.fromkeys(keys, "dummy") | {"AWS_REGION": "us-east-1"}
 
 
 @pytest.hookimpl(tryfirst=True)

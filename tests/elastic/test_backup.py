@@ -4,7 +4,6 @@ import json
 import shutil
 import signal
 import subprocess
-import sys
 
 import pytest
 from harness.elastic import Job, said
@@ -161,23 +160,6 @@ def test_full_disk_leaves_the_last_good_checkpoint(site, tmp_path, need):
         assert positions(resumed)[0] == (1, 0)
     finally:
         subprocess.run(["umount", "--lazy", tmp_path], check=True)
-
-
-@pytest.fixture
-def s3(site):
-    """The environment for a local S3 server that has a bucket named `runs`."""
-    import boto3
-
-    port = site.port()
-    server = site.start([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port])
-    server.says("Running on")
-    url, keys = f"http://127.0.0.1:{port}", ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"]
-    client = boto3.client(
-        "s3", "us-east-1", endpoint_url=url, **{key.lower(): "dummy" for key in keys}
-    )
-    client.create_bucket(Bucket="runs")
-    env = {"AWS_ENDPOINT_URL": url, "S3_ENDPOINT": url, "AWS_EC2_METADATA_DISABLED": "true"}
-    return client, env | dict.fromkeys(keys, "dummy") | {"AWS_REGION": "us-east-1"}
 
 
 @pytest.mark.core

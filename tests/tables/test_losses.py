@@ -137,6 +137,23 @@ def test_whole_job_that_is_told_to_end_saves_its_tables(start, result, tmp_path,
     models.assert_close(result(), plain())
 
 
+def test_servers_keep_their_parts_in_an_object_store(site, s3, result, tmp_path):
+    client, env = s3
+    options = {"result": str(tmp_path / "result.npz"), "backup": ["s3://runs/backup", 2]}
+
+    def start(servers, own=None):
+        return Job(site, 2, None, servers, options=options, own=own, script=["fit_tables"], **env)
+
+    def names():
+        return [each["Key"] for each in client.list_objects(Bucket="runs").get("Contents", ())]
+
+    start(2, {"worker 0": {"step": {"9": KILL}}})["worker 1"].fails("worker 0")
+    assert {name[-6:] for name in names()} >= {"rows-0", "rows-1"}
+    (job := start(1)).ends_alike()
+    assert "Resuming at epoch 2, batch 3" in job["worker 0"].output and not names()
+    models.assert_close(result(), plain())
+
+
 class StopError(Exception):
     pass
 
