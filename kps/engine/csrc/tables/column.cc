@@ -8,10 +8,12 @@
 #include <optional>
 #include <string>
 
+#include "tables/pages.h"
+
 namespace kps {
 namespace {
 
-constexpr uint64_t kHugePage = 2 << 20, kMostGrowth = 32 << 20;
+constexpr uint64_t kMostGrowth = 32 << 20;
 constexpr int64_t kSpare = 128 << 20;  // For the rest of this process, and for other servers here.
 
 // The number after `label`, or the file's first word.
@@ -67,7 +69,6 @@ void Column::reserve(uint64_t rows) {
       data_ ? mremap(data_, bytes_, bytes, MREMAP_MAYMOVE)
             : mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (data == MAP_FAILED) throw std::bad_alloc();
-  // Rows are used at random, so each would otherwise also miss the TLB.
   if (unit == kHugePage) madvise(data, bytes, MADV_HUGEPAGE);
   data_ = static_cast<float*>(data);
   bytes_ = bytes;

@@ -6,6 +6,7 @@
 
 #include "kernels/isa.h"
 #include "tables/keys.h"
+#include "tables/pages.h"
 
 namespace kps {
 
@@ -21,11 +22,16 @@ struct Entry {
   uint32_t row() const { return place - 1; }
 };
 
-// A hash table with linear probing, in which finding a key takes one cache miss.
+// A hash table with linear probing, in which finding a key takes about one cache miss.
 class Index {
  public:
   size_t size() const { return size_; }
-  void prefetch(int64_t key) const { __builtin_prefetch(&slots_[home(key)]); }
+  // Two cache lines, since a probe often runs into the next.
+  void prefetch(int64_t key) const {
+    const size_t i = home(key);
+    __builtin_prefetch(&slots_[i]);
+    __builtin_prefetch(&slots_[(i + 4) & (slots_.size() - 1)]);
+  }
 
   Entry* find(int64_t key) {
     Entry& entry = probe(key);
@@ -66,6 +72,7 @@ class Index {
   }
 
  private:
+  using Slots = std::vector<Entry, InHugePages<Entry>>;
   static constexpr size_t kLeast = 4;
 
   size_t home(int64_t key) const { return mix(key) & (slots_.size() - 1); }
@@ -77,12 +84,12 @@ class Index {
   }
 
   void resize(size_t room) {
-    for (const Entry& entry : std::exchange(slots_, std::vector<Entry>(room))) {
+    for (const Entry& entry : std::exchange(slots_, Slots(room))) {
       if (entry.place) probe(entry.key) = entry;
     }
   }
 
-  std::vector<Entry> slots_ = std::vector<Entry>(kLeast);
+  Slots slots_ = Slots(kLeast);
   size_t size_ = 0;
 };
 

@@ -6,7 +6,7 @@
 namespace kps {
 namespace {
 
-constexpr size_t kAhead = 8;  // How many keys' memory is asked for before it is needed.
+constexpr size_t kAhead = 16;  // How many keys' memory is asked for before it is needed.
 constexpr uint64_t kBlockBytes = 4 << 20;
 
 template <typename Head>
