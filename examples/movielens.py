@@ -66,7 +66,7 @@ def main() -> None:
     model = two_towers(
         embedding, int(users.max()) + 1, int(movies.max()) + 1, float(train[1].mean())
     )
-    optimizer = keras.optimizers.Adagrad(0.05, initial_accumulator_value=1e-4)
+    optimizer = keras.optimizers.Adagrad(0.03, initial_accumulator_value=1e-3)
     model.compile(
         optimizer if options.plain else kps.DistributedOptimizer(optimizer),
         "mse",
