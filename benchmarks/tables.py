@@ -136,7 +136,7 @@ def table_growth(names: Sequence[str]) -> list[Table]:
 def click_seconds(me: Contestant, steps: int) -> float:
     if "clicks" not in me.kept:
         me.kept["clicks"] = clicks.keras_model(), clicks.batches(me.rank)
-    return _step_seconds(*me.kept["clicks"], steps)  # type: ignore[call-arg]
+    return _step_seconds(*me.kept["clicks"], steps)
 
 
 def _start_strategy(crew: Crew) -> Callable[[str], Callable[[], float]]:
