@@ -19,6 +19,7 @@ from kps.engine.engine import to_exception
 from kps.engine.library import CError
 from kps.engine.tables import CBlock, CTable, Order
 from kps.errors import ConfigError, KpsError
+from kps.log import logger
 from kps.runtime import encoding, job, session
 from kps.storage import parts
 from kps.tables import calls
@@ -56,6 +57,7 @@ class Table:
     def __init__(self, spec: CTable) -> None:
         self.handle, self.label, self._trains = next(_handles), spec.label, False
         self._file: IO[bytes] | None = None
+        self._warnings: set[str] = set()
         self._define(spec, _new_id([spec.form, spec.replicas]), spec.seed, False)
         tables.handles.add(self.handle)
         weakref.finalize(self, _forget, self.handle).atexit = False  # type: ignore[misc]
@@ -127,6 +129,16 @@ class Table:
 
         spec = self._reachable()
         return sum(head.rows for _, head in self._heads()) if self._file else surviving(on_servers)
+
+    def is_nearly_full(self) -> bool:
+        """Each bucket has its part of `max_rows`, and some fill before the rest."""
+        return not _is_outside() and self.count() > 0.92 * self.spec.max_rows
+
+    def warn_once(self, message: str) -> None:
+        """It may be in no job."""
+        if message not in self._warnings:
+            self._warnings.add(message)
+            logger.warning("%s", message)
 
     def blocks(self, flags: int = 0) -> Iterator[bytes]:
         """All of it, as csrc/kps_tables.h describes."""

@@ -96,6 +96,37 @@ def test_keys_that_would_collide_on_their_way_in():
         table.to_embedding()
 
 
+def test_arrays_whose_keys_keras_would_round_or_cut(caplog):
+    keys = np.array([[1, 2, 2**40 + 5]])
+    model = tower(ShardedEmbedding(KEYS, WIDTH), dtype="int32")
+    model.compile("sgd", "mse")
+    for use in (model, model.predict, lambda x: model.fit(x, np.ones((1, 1)))):
+        with pytest.raises(ValueError, match=f"{2**40 + 5}, which Keras would cut to int32"):
+            use(keys)
+    with wide_integers():
+        with pytest.raises(ValueError, match="would round those to float32"):
+            tower(ShardedEmbedding(None, WIDTH), dtype="int64").predict(keys.astype("float64"))
+        assert "is given int32" not in caplog.text
+        tower(ShardedEmbedding(None, WIDTH), dtype="int32")(keys % 9)
+    assert caplog.text.count("is given int32") == 1
+
+
+def test_wide_keys_reach_the_table_in_a_direct_call_and_with_no_input():
+    keys = np.array([[5], [2**40 + 5], [-(2**50) + 5]])
+    with wide_integers():
+        (table := ShardedEmbedding(None, 1)).write_rows(keys, rows := [[[1]], [[2]], [[3]]])
+        for use in (table, keras.Sequential([table]), keras.Sequential([table]).predict):
+            np.testing.assert_array_equal(keras.ops.convert_to_numpy(use(keys)), rows)
+
+
+def test_writes_that_may_drop_rows_are_warned_of(caplog):
+    table = ShardedEmbedding(10**6, 1, max_rows=20_000)
+    table.write_rows(range(18_000), np.ones((18_000, 1)))
+    assert table.count_rows() == 18_000 and not caplog.text
+    table.write_rows(range(20_000), np.ones((20_000, 1)))
+    assert table.count_rows() < 20_000 and "may have dropped rows" in caplog.text
+
+
 def test_ways_to_keep_weights_that_would_leave_out_the_rows(tmp_path, caplog):
     model = tower(ShardedEmbedding(KEYS, WIDTH))
     model.compile("sgd", "mse")
@@ -165,6 +196,9 @@ def test_tape_that_is_distributed_or_reuses_a_gradient(pool):
     optimizer.apply(once := gradients(model, lambda tape: tape), model.trainable_weights)
     with pytest.raises(kps.ConfigError, match="Apply each gradient once"):
         optimizer.apply(once)
+    clipped = [tf.clip_by_value(g, -0.01, 0.01) for g in gradients(model, lambda tape: tape)]
+    with pytest.raises(kps.ConfigError, match="changed value by value"):
+        optimizer.apply(clipped)
 
 
 def test_server_that_is_out_of_memory_names_the_table(site):

@@ -11,6 +11,7 @@ namespace kps {
 // The framework sees only a receipt for each: a vector that is zero but for the gradient's norm, in
 // a place of its own. Receipts are the gradient of the layer's one weight. So what reaches the
 // optimizer tells which gradients are meant, by what they were scaled, and whether all are finite.
+// A small echo of the norm, in a second place, shows if they were changed in any other way.
 class Gradients {
  public:
   // `numbers` says for each of the rows which of the distinct keys it is for.

@@ -17,7 +17,8 @@ from kps.errors import ConfigError
 from kps.frontends.keras import hooks, internals
 from kps.frontends.keras.backends import native
 from kps.frontends.keras.optimizer import innermost
-from kps.frontends.keras.tables import first_values, models, prefetching, rules, saving
+from kps.frontends.keras.tables import first_values, inputs, models, prefetching, rules, saving
+from kps.frontends.keras.tables.inputs import has_int64
 from kps.frontends.keras.tables.links import KerasTable, backend
 from kps.frontends.optional import is_tf
 from kps.runtime import encoding
@@ -25,6 +26,14 @@ from kps.tables.calls import Keys
 
 _MOST_COUNT, _MOST_REPLICAS, _MOST_WIDTH = 2**30, 8, 2**20
 _EXACT_BELOW = {"float16": 2**11, "bfloat16": 2**8, "float32": 2**24, "float64": 2**53}
+_NARROW = (
+    "The table %s takes 64-bit keys, but is given int32. If they were wider before, they have been "
+    'cut, and some share a row. Use keras.Input(shape, dtype="int64").'
+)
+_FULL = (
+    "The table %s is full or nearly so, with max_rows=%d, so write_rows may have dropped rows, "
+    "also some that it has just written. Leave it a tenth more room than you write."
+)
 _WHOLE_TABLE = {
     "embeddings_regularizer": "Penalise the rows that are looked up, with activity_regularizer.",
     "embeddings_constraint": "Constrain the layer's output.",
@@ -112,7 +121,8 @@ class ShardedEmbedding(keras.layers.Layer):
         if is_tf(inputs, "RaggedTensor"):
             return inputs.with_flat_values(self.call(inputs.flat_values))
         dtype = keras.backend.standardize_dtype(inputs.dtype)
-        wanted = "int64" if dtype != "int32" and _has_int64() else "int32"
+        self._check_keys(dtype)
+        wanted = "int64" if dtype != "int32" and has_int64() else "int32"
         vector = ops.reshape(ops.cast(inputs, wanted), (-1,))
         itemsize = native.backend.spec(vector).itemsize
         keys = Keys(self._table.handle, vector, itemsize, _EXACT_BELOW.get(dtype, 0))
@@ -149,6 +159,8 @@ class ShardedEmbedding(keras.layers.Layer):
                 f"{(*checked.shape, self.output_dim)}, but are {values.dtype} {values.shape}."
             )
         self._table.write(checked.ravel(), values.reshape(-1, self.output_dim))
+        if self.max_rows and self._table.is_nearly_full():
+            self._table.warn_once(_FULL % (self._table.label, self.max_rows))
 
     def iter_rows(self, batch_size: int = 65536) -> Iterator[tuple[Array, Array]]:
         """All keys that have a row, and those rows, in batches and in no particular order."""
@@ -240,12 +252,21 @@ class ShardedEmbedding(keras.layers.Layer):
                 f"A ShardedEmbedding's rows are float32, but its dtype is {self.variable_dtype}. "
                 'Pass dtype="float32", or a mixed precision.'
             )
-        if not _has_int64() and not (self.input_dim and self.input_dim <= 2**31):
+        if not has_int64() and not (self.input_dim and self.input_dim <= 2**31):
             raise ConfigError(
                 f"On {internals.BACKEND}, Keras cuts integers to 32 bits, so different keys would "
                 'get the same row.\n  Call keras.config.set_x64_mode("explicit_x64") first, or '
                 "pass an input_dim of up to 2**31."
             )
+
+    def _check_keys(self, dtype: str) -> None:
+        if dtype == "string":
+            raise TypeError(
+                f"The table {self._table.label} takes integers, but is given strings. Put a "
+                "keras.layers.Hashing or StringLookup before it."
+            )
+        if dtype == "int32" and (self.input_dim or 2**63) > 2**31:
+            self._table.warn_once(_NARROW % self._table.label)
 
     def _checked(self, keys: Any) -> Array:
         given = _array(keys)
@@ -263,12 +284,8 @@ class ShardedEmbedding(keras.layers.Layer):
 @functools.cache
 def _install() -> None:
     """Only now, so that other scripts' models are left as they are."""
-    for module in (models, prefetching, saving):
+    for module in (inputs, models, prefetching, saving):
         module.install()
-
-
-def _has_int64() -> bool:
-    return internals.BACKEND == "tensorflow" or keras.config.x64_mode() != "off"
 
 
 def _array(value: Any) -> Array:
