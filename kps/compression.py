@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from kps.engine.codecs import Codec, Compressor, Kind
 
-__all__ = ["BF16", "FP16", "Dithering", "OneBit", "RandomK", "TopK"]
+__all__ = ["BF16", "FP16", "Dithering", "OneBit", "PowerSGD", "RandomK", "TopK"]
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,25 @@ class Dithering(Compressor):
 
     def _codec(self) -> Codec:
         return Codec(Kind.DITHERING, float(self.levels))
+
+
+@dataclass(frozen=True)
+class PowerSGD(Compressor):
+    """Each matrix travels as the product of two thin ones. The rest is added to the next exchange.
+
+    It takes two round trips in a step, and is for optimizers and tapes, not for `push_pull`.
+
+    Args:
+        rank: How thin they are, such as 4. An n x m matrix then takes rank * (n + m) values.
+    """
+
+    rank: int
+
+    def __post_init__(self) -> None:
+        _check(self, "rank", self.rank, numbers.Integral, "a whole number from 1 to 1024", 1024)
+
+    def _codec(self) -> Codec:
+        return Codec(Kind.LOW_RANK, float(self.rank))
 
 
 def _check(owner: object, name: str, value: float, kind: type, wanted: str, most: int) -> None:

@@ -55,7 +55,37 @@ class Autodiff(Protocol):
     def from_rows(self, indices: Tensor, rows: Tensor, variable: Any) -> Tensor: ...
 
 
+class Cell(Protocol):
+    """A tensor that lasts from step to step, also in a trace, and is no part of any model."""
+
+    def read(self) -> Tensor: ...
+
+    def write(self, value: Tensor) -> None: ...
+
+
+class Algebra(Protocol):
+    """Arithmetic on the framework's device, beyond its operators. The first four are NumPy's."""
+
+    reshape: Callable[..., Tensor]
+    where: Callable[..., Tensor]
+    amax: Callable[..., Tensor]
+    sum: Callable[..., Tensor]
+
+    def transposed(self, matrix: Tensor) -> Tensor: ...
+
+    def orthonormal(self, matrix: Tensor) -> Tensor:
+        """The Q of its reduced QR decomposition."""
+
+    def constant(self, array: Any, like: Tensor) -> Tensor:
+        """On the device of `like`, as is a `cell`."""
+
+    def cell(self, first: Any, like: Tensor) -> Cell: ...
+
+
 class Backend(Protocol):
+    @property
+    def algebra(self) -> Algebra: ...
+
     @property
     def autodiff(self) -> Autodiff | None: ...
 

@@ -1,6 +1,6 @@
 """A list of gradients as exchanges, and their results as gradients again."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +12,11 @@ from kps.collectives.request import Request, Results, Tensor
 from kps.collectives.tensors import label_of
 from kps.engine.codecs import UNCOMPRESSED, Codec
 from kps.engine.library import Op
+
+# The averaged gradients, and whether they all arrived.
+Averaged = tuple[list[Tensor], Tensor]
+# Yields requests to start together, and is sent their results.
+Phases = Generator[list[Request], Results, Averaged]
 
 # A smaller table travels whole, inside its bucket.
 _LEAST_SPARSE_BYTES = 256 << 10

@@ -58,6 +58,11 @@ def push_pull(
     codec = codec_of(compression)
     if codec.kind and op in ("min", "max"):
         raise ValueError(f"Only a mean or a sum can be compressed, but op is {op!r}.")
+    if codec.is_low_rank:
+        raise ValueError(
+            "PowerSGD follows each variable's gradient from step to step, so it is only for "
+            "DistributedOptimizer and DistributedGradientTape."
+        )
     leaves, rebuild = flatten(tensors)
     backend, leaves = _converted(leaves, "push_pull")
     for dtype in (backend.spec(leaf).dtype for leaf in leaves):

@@ -10,6 +10,7 @@ LEAST_VALUES = 16384
 
 class Kind(IntEnum):
     NONE, FP16, BF16, ONE_BIT, TOP_K, RANDOM_K, DITHERING = range(7)
+    LOW_RANK = -1  # Not the engine's: see kps.collectives.low_rank.
 
 
 class Codec(NamedTuple):
@@ -18,7 +19,11 @@ class Codec(NamedTuple):
 
     @property
     def has_feedback(self) -> bool:
-        return self.kind in (Kind.ONE_BIT, Kind.TOP_K)
+        return self.kind in (Kind.ONE_BIT, Kind.TOP_K, Kind.LOW_RANK)
+
+    @property
+    def is_low_rank(self) -> bool:
+        return self.kind == Kind.LOW_RANK
 
     def suits(self, dtype: str, values: int | None) -> bool:
         """`values` is None where the size is not known yet."""

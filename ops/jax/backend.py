@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from kps.collectives.backend import Autodiff, Rebuild, Spec
 from kps.collectives.request import Tensor
+from kps.ops.jax import algebra as algebra
 from kps.ops.jax import autodiff as _autodiff
 from kps.ops.jax import exchange, internals
 from kps.ops.numpy import backend as _numpy

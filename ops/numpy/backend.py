@@ -12,6 +12,7 @@ from kps.collectives.request import Request, Results
 from kps.engine.arrays import Array, ArrayExchange
 from kps.engine.library import Op
 from kps.errors import KpsError
+from kps.ops.numpy import algebra as algebra
 from kps.runtime import session
 
 autodiff = None

@@ -9,6 +9,7 @@ import tensorflow as tf
 from kps.collectives.backend import Autodiff, Rebuild
 from kps.collectives.request import Request, Results, Tensor
 from kps.engine.library import Op
+from kps.ops.tensorflow import algebra as algebra
 from kps.ops.tensorflow import autodiff as _autodiff
 from kps.ops.tensorflow import exchange, gathering, specs, xla
 from kps.runtime import session

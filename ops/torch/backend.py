@@ -10,6 +10,7 @@ import torch
 from kps.collectives.backend import Autodiff, Spec
 from kps.collectives.request import Tensor
 from kps.ops.numpy import backend as _numpy
+from kps.ops.torch import algebra as algebra
 from kps.ops.torch import autodiff as _autodiff
 from kps.ops.torch import exchange, started
 

@@ -5,11 +5,10 @@ from typing import Any
 
 from keras import ops
 
-from kps.collectives.gradients import Options, rows_of
+from kps.collectives.gradients import Averaged, Options, rows_of
 from kps.collectives.request import Tensor
 from kps.frontends.keras import internals
 from kps.frontends.keras.backends import native
-from kps.training.strategies.base import Averaged
 
 backend = native.backend
 

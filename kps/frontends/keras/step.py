@@ -60,6 +60,8 @@ def _start_in_backward_pass(model: Any, stack: contextlib.ExitStack) -> None:
     )
     if not distributor or not distributor.strategy.is_synchronous or session.current().replay:
         return
+    if distributor.strategy.options.codec.is_low_rank:
+        return
     unscales = innermost(optimizer) is not optimizer and not distributor.strategy.is_exact
     if unscales or innermost(optimizer).gradient_accumulation_steps or links.tables_in(model):
         return

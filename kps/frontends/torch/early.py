@@ -9,12 +9,11 @@ from typing import Any
 import torch
 
 from kps.collectives import gradients, objects
-from kps.collectives.gradients import Options, Packing
+from kps.collectives.gradients import Averaged, Options, Packing
 from kps.collectives.request import Tensor
 from kps.errors import ConfigError, PeerLostError
 from kps.ops.torch import backend
 from kps.runtime import session
-from kps.training.strategies.base import Averaged
 
 _TWICE = (
     "The backward pass has added to the gradient of {} after it was sent, as a reentrant "

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from kps.collectives import buckets
+from kps.collectives import averaging, buckets
 from kps.collectives.gradients import Bucket, Options, Packing, plan
 from kps.collectives.request import Tensor
 from kps.frontends.torch import pending
@@ -13,9 +13,28 @@ from kps.runtime import session
 
 def planned(variables: Sequence[Any], options: Options) -> list[Bucket]:
     """Each bucket costs Python's time in every step, and on one host there is no wire to hide."""
+    if options.codec.is_low_rank:  # Then `average_at_once` takes their place.
+        return []
     job = session.current()
     stays_on_one_host = job.local_size == job.size and not job.replay
     return plan(backend, variables, options, 4 if stays_on_one_host else buckets.MOST)
+
+
+def average_at_once(weights: Sequence[Any], options: Options) -> None:
+    parameters = [weight.value for weight in weights]
+    with pending.as_between_steps():
+        phases = averaging.phases(backend, [p.grad for p in parameters], weights, options, None)
+        for parameter, mean in zip(parameters, averaging.run(backend, phases)[0], strict=True):
+            if mean is not None:
+                _store(parameter, parameter.grad, mean, not options.sparse_as_dense)
+
+
+def _store(parameter: Tensor, own: Tensor, mean: Tensor, keeps_sparse: bool) -> None:
+    if own.is_sparse:
+        keeps = keeps_sparse and not mean.is_sparse
+        parameter.grad = mean.to_sparse(own.sparse_dim()) if keeps else mean
+    elif own.data_ptr() != mean.data_ptr():
+        own.copy_(mean)
 
 
 class Flight:
@@ -68,11 +87,7 @@ class Flight:
             )
             means = self._packing.unpack(results)
             for parameter, (i, own) in zip(self.parameters, self._gradients.items(), strict=True):
-                if own.is_sparse:
-                    keeps = self._keeps_sparse and not means[i].is_sparse
-                    parameter.grad = means[i].to_sparse(own.sparse_dim()) if keeps else means[i]
-                elif own.data_ptr() != means[i].data_ptr():
-                    own.copy_(means[i])
+                _store(parameter, own, means[i], self._keeps_sparse)
             if self._update:
                 self._apply(self._update)
         self._gradients, self._handles = {}, None

@@ -21,6 +21,7 @@ from kps.ops.torch import backend
 from kps.runtime import session
 from kps.training import strategies
 from kps.training.strategies import Overlapped, Strategy, Update
+from kps.training.strategies.overlapped import TWO_EXCHANGES
 
 _LINK = "_kps"
 _FIX = "Call kps.broadcast_variables(model.state_dict()) before the first step."
@@ -87,6 +88,7 @@ class Distributor:
         kind = type(self._optimizer)
         obstacles = {
             "elastic training must be able to undo a step": session.current().replay,
+            TWO_EXCHANGES: options.codec.is_low_rank,
             f"{kind.__name__} may need all gradients for each update": kind is torch.optim.LBFGS
             or not kind.__module__.startswith("torch.optim."),
         }

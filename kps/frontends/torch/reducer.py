@@ -17,7 +17,7 @@ from kps.collectives.request import Tensor
 from kps.errors import ConfigError
 from kps.frontends.torch import internals
 from kps.frontends.torch.census import Census
-from kps.frontends.torch.flight import Flight, planned
+from kps.frontends.torch.flight import Flight, average_at_once, planned
 from kps.frontends.torch.variables import Variable
 from kps.ops.torch.gpu_check import check
 from kps.runtime import session
@@ -175,6 +175,8 @@ class Reducer:
         if not self._own:
             return
         self._census = Census([each.value for each in self._own], self._options.name, in_pass)
+        if not self._plan:
+            average_at_once(self._own, self._options)
         for number in range(len(self._plan)):
             if number not in self._flights:
                 self._start(number)

@@ -5,12 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from kps.collectives.backend import Backend
-from kps.collectives.gradients import Options
+from kps.collectives.gradients import Averaged, Options
 from kps.collectives.request import Tensor
 from kps.replica.interface import Variable
-
-# The averaged gradients, and whether they all arrived.
-Averaged = tuple[list[Tensor], Tensor]
 
 
 class Accumulation(Protocol):

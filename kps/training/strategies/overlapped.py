@@ -15,6 +15,9 @@ from kps.runtime import session
 from kps.training.strategies.base import Strategy, Update
 
 
+TWO_EXCHANGES = "PowerSGD's second exchange needs the result of its first"
+
+
 class InFlight:
     """An update whose exchanges have started.
 

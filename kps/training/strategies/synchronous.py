@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from kps.collectives.gradients import Packing, scaled
+from kps.collectives import averaging
+from kps.collectives.gradients import Averaged, scaled
 from kps.collectives.request import Tensor
 from kps.replica.interface import Variable
-from kps.training.strategies.base import Averaged, Strategy, Update
+from kps.training.strategies.base import Strategy, Update
 
 
 class Synchronous(Strategy):
@@ -23,16 +24,15 @@ class Synchronous(Strategy):
     def average(
         self, gradients: Sequence[Tensor], variables: Sequence[Variable], count: Tensor = None
     ) -> Averaged:
-        packing = Packing(self.backend, gradients, variables, self.options, count)
-        results = self.backend.run(packing.requests)
-        return packing.unpack(results), results.done
+        phases = averaging.phases(self.backend, gradients, variables, self.options, count)
+        return averaging.run(self.backend, phases)
 
     def _average_scaled(self, update: Update) -> Averaged:
         return self.average(update.gradients, update.variables, update.count)
 
 
 class Compressed(Synchronous):
-    """The engine compresses. What it leaves out for later must not depend on the loss scale."""
+    """What compression leaves out for later must not depend on the loss scale."""
 
     is_exact = False
 

@@ -17,7 +17,7 @@ from kps.frontends.keras.optimizer import distributor_of, innermost
 from kps.frontends.keras.replica import KerasReplica, has_plain_step
 from kps.frontends.keras.tables import links
 from kps.runtime import session
-from kps.training.strategies.overlapped import Overlapped
+from kps.training.strategies.overlapped import TWO_EXCHANGES, Overlapped
 
 _native = importlib.import_module(f"{__name__}.{internals.BACKEND}")
 _BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
@@ -37,7 +37,7 @@ def for_fit(replica: KerasReplica, callbacks: Sequence[Any]) -> Any:
     model, distributor = replica.model, distributor_of(replica.model.optimizer)
     if not distributor or not isinstance(strategy := distributor.strategy, Overlapped):
         return None
-    if reason := _obstacle(model, callbacks):
+    if reason := TWO_EXCHANGES if strategy.options.codec.is_low_rank else _obstacle(model, callbacks):
         strategy.cannot_overlap(reason)
         return None
     # Kept with the plain function, so that both are traced again at the same times.
