@@ -72,6 +72,17 @@ def s3(site):
     return client, env | dict.fromkeys(keys, "dummy") | {"AWS_REGION": "us-east-1"}
 
 
+@pytest.fixture
+def endless(tmp_path):
+    """Options under which the job trains until `endless.end()`."""
+
+    class Options(dict):
+        def end(self):
+            (tmp_path / "end").touch()
+
+    return Options(epochs=100_000, until=str(tmp_path / "end"), pause=0.02)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     for start in _listed("quick.txt"):

@@ -11,6 +11,7 @@ from kps.checkpoint.tables import TableParts
 from kps.checkpoint.writer import writer_for
 from kps.collectives import objects
 from kps.errors import ConfigError, PeerLostError
+from kps.local.rounds import OuterState, rounds_of
 from kps.log import logger
 from kps.replica import sync
 from kps.replica.interface import BestWeights, Callbacks, Replica
@@ -30,11 +31,14 @@ class WeightsFile(Protocol):
 
     def training_weights(self) -> contextlib.AbstractContextManager[None]: ...
 
-    def contents(self, best: BestWeights) -> bytes:
+    def contents(self, best: BestWeights, outer: OuterState) -> bytes:
         """The whole file."""
 
     def load(self, path: Path, manifest: Manifest) -> BestWeights:
         """Raises ValueError if it is of another model."""
+
+    def outer_state(self, path: Path) -> OuterState:
+        """Empty unless it was saved in local mode."""
 
 
 @encoding.message
@@ -84,10 +88,10 @@ class Backup:
             optimizer_kinds=file.optimizer_kinds(),
             layers=file.layer_digests(),
         )
-        best = self._callbacks.best_weights()
+        best, rounds = self._callbacks.best_weights(), rounds_of(replica)
         try:
             with file.training_weights():
-                contents, name = file.contents(best), ""
+                contents, name = file.contents(best, rounds.outer_state() if rounds else []), ""
             if replica.tables():
                 self.finish_saving()  # It removes the files that no manifest names.
                 self._shelf.tidy()
@@ -169,6 +173,10 @@ class Backup:
                 self._parts.check_fit(manifest.tables)
                 self._replica.build_optimizers([manifest.optimizers])
                 best = self.file.load(weights, manifest)
+                if (rounds := rounds_of(self._replica)) and (
+                    outer := self.file.outer_state(weights)
+                ):
+                    rounds.load_outer_state(outer)
             if self._replica.updates() != manifest.updates:  # Keras only warns.
                 raise ValueError("its optimizer is not this one")
             if manifest.tables:

@@ -118,7 +118,9 @@ def _memory_for(
     assert spec.shape is not None
     # Frameworks order a kernel's dimensions differently, so the squarest matrix is taken.
     cuts = range(len(spec.shape) + 1)
-    rows, columns = min(((math.prod(spec.shape[:k]), math.prod(spec.shape[k:])) for k in cuts), key=sum)
+    rows, columns = min(
+        ((math.prod(spec.shape[:k]), math.prod(spec.shape[k:])) for k in cuts), key=sum
+    )
     if 2 * rank * (rows + columns) > spec.size or rows_of(backend, gradient, variable, options):
         return None
     known, key = _memories.setdefault(variable, {}), (options.name, rank)

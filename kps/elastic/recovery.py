@@ -6,6 +6,7 @@ from typing import NamedTuple
 from kps.collectives import objects
 from kps.elastic.preemption import Preemption, Wish
 from kps.errors import ConfigError, PeerLostError
+from kps.local.rounds import Rounds, rounds_of
 from kps.replica import sync
 from kps.replica.interface import Callbacks, CallbackStates, Layout, Loop, Phase, Replica
 from kps.runtime import encoding, replay, session
@@ -23,6 +24,7 @@ class Report(NamedTuple):
     seeds: list[int]
     callbacks: CallbackStates
     wish: Wish
+    batches: int
 
 
 @encoding.message
@@ -37,6 +39,8 @@ class Recovery:
 
     Attributes:
         started: Whether this worker holds the job's state.
+        batches: Tells how many this worker has had in the epoch.
+        first_step: In local mode, the batch with which a newcomer is to begin.
     """
 
     def __init__(
@@ -53,6 +57,8 @@ class Recovery:
         self._preemption, self._on_regroup = preemption, on_regroup
         self.started = self._leaves = False
         self._held: sync.Snapshot = []
+        self.batches: Callable[[], int] = lambda: 0
+        self.first_step = 0
 
     def admit_and_dismiss(self) -> None:
         """Has all workers regroup, if a task wants to come or this one to go."""
@@ -70,6 +76,7 @@ class Recovery:
             sync.seed_values(self._replica),
             self._callbacks.states(),
             self._preemption.wish(),
+            self.batches(),
         )
 
     def reconcile(self, reports: dict[int, Report], leader: int, behind: bool) -> None:
@@ -77,7 +84,10 @@ class Recovery:
         if reports[leader].started:
             takes = not self.started or self._log.at.phase in _TAKES_STATE
             replica.build_optimizers(reports[rank].layout for rank in [leader, *reports])
-            sync.spread(sync.in_step(replica), leader, assign=takes)
+            if rounds := rounds_of(replica):
+                self._regroup_local(rounds, reports, leader, takes)
+            else:
+                sync.spread(sync.in_step(replica), leader, assign=takes)
             level = self.started and own.known == reports[leader].known
             sync.weighted_mean(replica.statistics() + replica.accumulators(), weight=level)
             oldest = min(rank for rank, theirs in reports.items() if theirs.started)
@@ -94,6 +104,16 @@ class Recovery:
         self._preemption.decide(theirs.wish for theirs in reports.values())
         self._leaves = own.wish.leaves
         self._on_regroup()
+
+    def _regroup_local(
+        self, rounds: Rounds, reports: dict[int, Report], leader: int, takes: bool
+    ) -> None:
+        replica = self._replica
+        if not all(theirs.started for theirs in reports.values()):
+            sync.spread(sync.state(replica), leader, assign=not self.started)
+        if not rounds.regroup(leader, replica.optimizer_state(), replica.updates()):
+            sync.spread(sync.in_step(replica), leader, assign=takes)
+        self.first_step = max(theirs.batches for theirs in reports.values())
 
     def resume(self) -> None:
         self._loop.rejoin()

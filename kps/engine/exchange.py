@@ -130,6 +130,10 @@ class Exchange:
         self._engine.library.kps_release(self._handle)
         self._engine.in_flight.pop(id(self), None)
 
+    def is_over(self, seconds: float = 0) -> bool:
+        """After waiting for at most so long. If so, entering it takes no time."""
+        return bool(self._engine.library.kps_wait(self._handle, seconds) != _PENDING)
+
     def gathered(self) -> tuple[int, dict[int, int]]:
         """The address of a gather's result, and how many of its rows each rank gave."""
         library = self._engine.library

@@ -147,6 +147,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "kps_dump_stacks_on": (None, c_int32, c_int32),
     "kps_add_checkers": (c_int32, c_int32),
     "kps_set_default": (None, c_void_p),
+    "kps_set_host": (None, c_void_p, c_void_p),
     "kps_default_count": (c_int64,),
     "kps_close": (None, c_void_p),
     "kps_start_weighted": (c_void_p, c_void_p, POINTER(CRequest), c_double),

@@ -19,6 +19,8 @@ def DistributedOptimizer(
     mode: str = "sync",
     max_staleness: int | None = None,
     overlap: str = "backward",
+    sync_every: int | None = None,
+    outer_optimizer: Any = None,
     name: str | None = None,
 ) -> Any:
     """Makes `optimizer` apply the mean of all workers' gradients.
@@ -32,12 +34,18 @@ def DistributedOptimizer(
             have state.
         compression: One of `kps.compression`, for gradients that travel between hosts.
         mode: With `"async"`, a worker applies its own gradients, pushes the change of its weights
-            and pulls the servers' weights, without waiting for the others.
-        max_staleness: In that mode, how many updates a worker may be ahead of the slowest. By
-            default any number.
+            and pulls the servers' weights, without waiting for the others. With `"local"`, each
+            host trains on its own, and only now and then do the hosts exchange how the weights have
+            changed. Nobody waits for that.
+        max_staleness: In asynchronous mode, how many updates a worker may be ahead of the slowest.
+            By default any number.
         overlap: With `"backward"`, gradients travel while the rest of them are computed. With
             `"forward"`, the next step also starts on the first layers while the later ones'
             gradients are still in flight. The weights are the same bits either way.
+        sync_every: In local mode, the fastest host's steps between two exchanges. By default 50.
+        outer_optimizer: In local mode, what applies the hosts' mean change as its gradient: a Keras
+            or torch optimizer, of which only the class and settings count. By default SGD with a
+            rate of 1 and Nesterov momentum of 0.5.
         name: Needed only where threads train several models at once.
 
     Returns:
@@ -45,7 +53,15 @@ def DistributedOptimizer(
     """
     options = Options(checked_name(name), codec=codec_of(compression), weighs=True)
     front = _module("torch.optimizer" if _is_torch(optimizer) else "keras.optimizer")
-    return front.distribute(optimizer, options, mode, max_staleness, overlap)
+    outer = outer_optimizer
+    if outer is not None:
+        home = (
+            "torch"
+            if _is_torch(outer) or (_is_torch(optimizer) and "keras" not in sys.modules)
+            else "keras"
+        )
+        outer = _module(f"{home}.outer").recipe_for(outer)
+    return front.distribute(optimizer, options, mode, max_staleness, overlap, sync_every, outer)
 
 
 @not_rewritten

@@ -29,8 +29,18 @@ def state(replica: Replica) -> list[Variable]:
 
 def in_step(replica: Replica) -> list[Variable]:
     """The state that is the same on all workers after every update."""
-    averaged = {id(variable) for variable in replica.statistics() + replica.accumulators()}
-    return [variable for variable in state(replica) if id(variable) not in averaged]
+    return without(state(replica), replica.statistics() + replica.accumulators() + private(replica))
+
+
+def private(replica: Replica) -> list[Variable]:
+    """In local mode, each host keeps its own moments. They are too large to send."""
+    is_local = any(strategy.method for strategy in replica.strategies())
+    return [variable for variable in replica.optimizer_state() if is_local and len(variable.shape)]
+
+
+def without(variables: Sequence[Variable], others: Sequence[Variable]) -> list[Variable]:
+    left_out = set(map(id, others))
+    return [variable for variable in variables if id(variable) not in left_out]
 
 
 def snapshot(variables: Sequence[Variable]) -> Snapshot:

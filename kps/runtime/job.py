@@ -69,6 +69,7 @@ class Job:
         has_gpus: Whether the machine of any worker that began the job may have a GPU.
         on_change: Called whenever `rank` and `size` may have changed.
         unfinished: Whatever may have work in flight when the script ends.
+        host_engine: For exchanges among this host's workers, once it is linked in this generation.
     """
 
     def __init__(self, cluster: Cluster, settings: Settings) -> None:
@@ -89,6 +90,7 @@ class Job:
         self.optimizer_numbers = itertools.count(1)
         self._cluster = cluster
         self._engine: Engine | None = None
+        self.host_engine: Engine | None = None
         self._plan: Plan | None = None
         self._monitor: Monitor | None = None
         self._earlier = CStats()  # The totals of earlier generations.
@@ -113,6 +115,11 @@ class Job:
         self.refuse_child()
         assert self._engine
         return self._engine
+
+    @property
+    def plan(self) -> Plan:
+        assert self._plan
+        return self._plan
 
     @property
     def task_names(self) -> list[str]:
@@ -295,6 +302,7 @@ class Job:
             if not formed:
                 return False
             self._earlier = self.counters()
+            self._close_host()
             closing.pop_all()
             if last:
                 closing.callback(last.close)
@@ -315,6 +323,8 @@ class Job:
 
     def check(self) -> None:
         """Raises the job's first error, if it has one."""
+        if self.host_engine and not self.forked and self.host_engine.failure():
+            self.engine.wait_until(State.CLOSED)  # That failure is on its way there.
         failure = self._engine.failure() if self._engine and not self.forked else None
         if not failure:
             return
@@ -358,6 +368,8 @@ class Job:
 
     def counters(self) -> CStats:
         now = self._engine.stats() if self._engine and not self.forked else CStats()
+        if self.host_engine and not self.forked:
+            now.wait_ns += self.host_engine.stats().wait_ns
         if not self.presence:
             return now
         return CStats(*(getattr(now, name) + getattr(self._earlier, name) for name in STATS))
@@ -439,8 +451,11 @@ class Job:
                 engine.abort(PeerLostError(f"{engine.who} failed with {summary}"))
             elif not finished:
                 engine.abort(PeerLostError(f"{engine.who} has left the job."))
-            engine.leave()
-            engine.wait_until(State.CLOSED)
+            engines = [each for each in (self.host_engine, engine) if each]
+            for each in engines:
+                each.leave()
+            for each in engines:
+                each.wait_until(State.CLOSED)
             if self._monitor:
                 self._monitor.conclude()
             self.settle()  # After a crash, steps that were under way have failed by now.
@@ -453,7 +468,13 @@ class Job:
         finally:
             self._close()
 
+    def _close_host(self) -> None:
+        engine, self.host_engine = self.host_engine, None
+        if engine:
+            engine.close()
+
     def _close(self) -> None:
+        self._close_host()
         engine, self._engine, self.presence, self._monitor = self._engine, None, None, None
         if engine:
             engine.close()

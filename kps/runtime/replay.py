@@ -140,14 +140,17 @@ class ReplayLog:
         finally:
             self._nested = False
 
-    def run_alone(self, action: Callable[[], T]) -> T:
-        """Does what involves the servers and no other worker, and so has no position."""
+    def run_alone(self, action: Callable[[], T], is_step: bool = False) -> T:
+        """Does what has no position, since no other worker does the same at the same point."""
         if self._nested or threading.current_thread() is not self._thread or self._job.forked:
             return action()
         self._nested, tries = True, 0
         try:
             while not self._fatal:
                 try:
+                    if is_step:
+                        self._presence.check()
+                        self._resume()
                     return action()
                 except PeerLostError as error:
                     self._recover(str(error), tries := tries + 1)
@@ -209,9 +212,7 @@ class ReplayLog:
                     "workers changed before it had sent anything."
                 )
             try:
-                if not self._resumed and self._fit:
-                    self._fit.resume()
-                self._resumed = True
+                self._resume()
                 result = action()
             except PeerLostError as error:
                 tries += 1
@@ -232,6 +233,11 @@ class ReplayLog:
             + (f"did {theirs}" if theirs else "made no such call")
             + ".\n  A restarted worker must make the same kps calls as the first ones."
         )
+
+    def _resume(self) -> None:
+        if not self._resumed and self._fit:
+            self._fit.resume()
+        self._resumed = True
 
     def _key_of(self, rank: int | None) -> str:
         workers = self._job.generation.workers if self._job.generation else []

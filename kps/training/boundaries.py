@@ -8,6 +8,7 @@ from kps.collectives.tensors import label_of
 from kps.elastic.preemption import Wish
 from kps.engine.library import Absence
 from kps.errors import MismatchError
+from kps.local.rounds import Outset, check_methods, rounds_of
 from kps.log import logger
 from kps.replica import sync
 from kps.replica.interface import Layout, Phase, Replica, Variable
@@ -34,6 +35,8 @@ class _State(NamedTuple):
     checksums: tuple[bytes, bytes]
     changed: list[bool]
     layout: Layout
+    updates: int
+    method: str
     report: Any
 
 
@@ -45,6 +48,7 @@ class Plan(NamedTuple):
     saves: list[tuple[int, int]]  # As `Callbacks.batch_saves`.
     seeds: list[int] | None = None
     data: tuple[list[str], ...] = ()  # Each is equal on workers that read the same, or is empty.
+    outset: Outset | None = None  # Only in local mode.
 
 
 @encoding.message
@@ -90,11 +94,16 @@ def agree(replica: Replica, phase: Phase, root: int, report: T) -> dict[int, T]:
     sums, has_a_say = _checksums(replica, trains), not session.current().is_junior
     changed = [now != then and has_a_say for now, then in zip(sums, before, strict=True)]
     layout = replica.optimizer_layout() if trains else []
-    states = barrier(phase, _State(sums, changed, layout, report))
+    updates, rounds = (replica.updates(), rounds_of(replica)) if trains else (0, None)
+    method = str(rounds.method) if rounds else "another mode"
+    states = barrier(phase, _State(sums, changed, layout, updates, method, report))
+    check_methods({rank: theirs.method for rank, theirs in states.items()})
     if len({theirs.checksums for theirs in states.values()}) > 1:
         source = max(states, key=lambda rank: (states[rank].changed, rank == root, -rank))
         replica.build_optimizers(states[rank].layout for rank in [source, *states])
-        sync.spread(sync.state(replica) if trains else replica.weights(), source)
+        is_level = len({theirs.updates for theirs in states.values()}) == 1
+        state = sync.without(sync.state(replica), sync.private(replica) if is_level else [])
+        sync.spread(state if trains else replica.weights(), source)
         sums = _checksums(replica, trains)
     replica.history.agreed = (sums[0], sums[1] if trains else before[1])
     return {rank: theirs.report for rank, theirs in states.items()}
@@ -138,8 +147,9 @@ def finish_training(
     checksum, layout = sync.checksum(sync.in_step(replica)), replica.optimizer_layout()
     own = Trained(exchanges, stop, replica.updates(), batches, checksum, layout, wish)
     reports = barrier(Phase.TRAINED, own, Absence.CANCEL if stop else Absence.GO_ON)
-    in_step = all(strategy.is_synchronous for strategy in replica.strategies())
-    if not in_step or len({theirs.checksum for theirs in reports.values()}) > 1:
+    in_step = all(strategy.in_step for strategy in replica.strategies())
+    has_servers = not in_step and not any(strategy.method for strategy in replica.strategies())
+    if has_servers or len({theirs.checksum for theirs in reports.values()}) > 1:
         leader = max(reports, key=lambda rank: (reports[rank].progress, -rank))
         for strategy in replica.strategies() if session.rank() == leader else ():
             strategy.pull()
@@ -162,7 +172,7 @@ def settle(replica: Replica, batches: int, share: float = 1) -> None:
 
 
 def _checksums(replica: Replica, trains: bool) -> tuple[bytes, bytes]:
-    optimizers = replica.optimizer_state() if trains else []
+    optimizers = sync.without(replica.optimizer_state(), sync.private(replica)) if trains else []
     return sync.checksum(replica.weights()), sync.checksum(optimizers)
 
 

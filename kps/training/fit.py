@@ -13,6 +13,8 @@ from kps.checkpoint.backup import Backup, Resumption
 from kps.elastic.preemption import Preemption, Wish
 from kps.elastic.recovery import Recovery
 from kps.engine.library import Absence
+from kps.local import host
+from kps.local.rounds import Rounds, rounds_of
 from kps.replica import sync
 from kps.replica.interface import Callbacks, CallbackStates, Logs, Loop, Phase, Replica
 from kps.runtime import encoding, session
@@ -64,6 +66,7 @@ class FitProtocol:
         self._saves: set[tuple[int, int]] = set()
         self._hands_over_from: int | None = None  # The first batch that some worker may lack.
         self._summary = summary.Summary()
+        self._rounds: Rounds | None = None
         # These are for a fit that may be cut short or joined late.
         self._preemption: Preemption | None = None
         self._recovery: Recovery | None = None
@@ -82,6 +85,7 @@ class FitProtocol:
         if log:
             parts = self._replica, self._callbacks, self._loop
             self._recovery = Recovery(log, *parts, self._preemption, self._count_afresh)
+            self._recovery.batches = lambda: self._batches if self.in_epoch else 0
             log.enter(self._recovery)
 
         def restore() -> Resumption | None:
@@ -96,7 +100,8 @@ class FitProtocol:
             self._first_metrics = found.metrics if self._job.rank == 0 else []
         if log and (known := log.known)[:2] > (log.at.point, _BEFORE):
             epoch = known.epoch if known.point == log.at.point else _AFTER
-            self._first_step = known.step if known.phase <= Phase.STEP else None
+            step = self._recovery.first_step if self._recovery else 0
+            self._first_step = max(known.step, step) if known.phase <= Phase.STEP else None
         return epoch
 
     def begin_epoch(self, epoch: int) -> None:
@@ -107,14 +112,18 @@ class FitProtocol:
     def start_epoch(self, identities: Callable[[], tuple[list[str], ...]]) -> None:
         """After the callbacks' turn. `identities` gives `Plan.data`."""
         replica, recovery = self._replica, self._recovery
+        rounds = self._rounds = rounds_of(replica)
 
         def agree() -> list[Plan]:
             if recovery and recovery.started:
                 recovery.admit_and_dismiss()
             own = Plan(self._loop.length, self._callbacks.batch_saves())
+            own = own._replace(outset=rounds.outset() if rounds else None)
             if not self.started:
                 own = own._replace(seeds=sync.seed_values(replica), data=identities())
             plans = boundaries.start_epoch(replica, present_root(self._root), own)
+            if rounds:
+                rounds.start(dict(enumerate(plan.outset for plan in plans if plan.outset)))
             if recovery:
                 recovery.started = True
             return plans
@@ -147,11 +156,11 @@ class FitProtocol:
         """As `Loop.run`."""
         job, loop, preemption = self._job, self._loop, self._preemption
         loop.mark_logs(self._batches)
-        if self._recovery or self._hands_over_from is not None:
+        if self._recovery or self._hands_over_from is not None or self._rounds:
             logs, made = self._one_at_a_time(batches)
         else:
             logs, made = loop.run(batches), loop.steps_per_call
-        self._summary.run()
+        self._summary.run(made)
         self.has_trained |= logs is not None
         counters = job.counters()
         if counters.cancelled > self._cancelled:  # Another worker has stopped.
@@ -166,20 +175,29 @@ class FitProtocol:
         several = loop.steps_per_call > 1
         if any(several or (seen + self._batches) % every == 0 for every, seen in self._saves):
             self._replica.finish_update()
+            if self._rounds:
+                self._rounds.show_shared()
             # A worker whose data ended inside this call is behind, and must not exchange.
-            if not several or self._batches <= (loop.length or 0):
+            elif not several or self._batches <= (loop.length or 0):
                 self._together(Phase.STEP, self._settle, self._batches - 1)
         return logs
 
     def save(self) -> None:
         """A checkpoint after the batch that has just ended."""
         assert self._backup
+        if self._rounds:
+            self._rounds.show_shared()
         self._backup.save(self._epoch, self._batches, self._loop.length)
 
     def finish_training(self, merge: Merge) -> Logs | None:
         """After this worker's last batch of the epoch."""
 
         def finish() -> tuple[list[Trained], Logs | None]:
+            if self._rounds:
+                self._rounds.settle(stops=self._replica.stop and not self._job.is_junior)
+                own = sync.without(sync.private(self._replica), self._replica.accumulators())
+                host.align(own, self._replica.updates())
+                self._summary.pause()
             counters = self._job.counters()
             was_stopped = counters.cancelled > self._cancelled
             reports = boundaries.finish_training(
@@ -191,16 +209,21 @@ class FitProtocol:
                 wish=self._wish(),
             )
             if was_stopped:  # An overlapped step learns of that only in the next one.
-                in_step = all(each.is_synchronous for each in self._replica.strategies())
+                in_step = all(each.in_step for each in self._replica.strategies())
                 stops = (theirs.batches for theirs in reports.values() if theirs.stop and in_step)
                 self._batches = min(self._batches, max(stops, default=self._batches))
                 self._loop.undo_logs(self._batches)
             return list(reports.values()), merge(self._batches)
 
         self._replica.finish_update()
-        self._summary.pause()
+        if not self._rounds:
+            self._summary.pause()
         reports, logs = self._together(Phase.TRAINED, finish) or ([], None)
         self.in_epoch = False
+        if self._rounds:
+            self._rounds.is_running = False
+            self._summary.add_late_steps(self._rounds.late_steps)
+            self._rounds.late_steps = 0
         self._replica.stop = any(theirs.stop for theirs in reports)
         _, batches = max(((r.progress, r.batches) for r in reports), default=((), 0))
         self._halt_if_agreed([theirs.wish for theirs in reports], self._epoch, batches)
@@ -226,7 +249,8 @@ class FitProtocol:
         if self._backup and self._backup.each_epoch:
             self._backup.file.before_epoch_callbacks()
         phase = Phase.EPOCH_END
-        reports = self._together(phase, lambda: boundaries.barrier(phase, own, Absence.GO_ON))
+        with self._summary.timing_a_barrier():
+            reports = self._together(phase, lambda: boundaries.barrier(phase, own, Absence.GO_ON))
         return {k: v for theirs in reversed((reports or {}).values()) for k, v in theirs.items()}
 
     def end_epoch(self, is_last: bool) -> None:
@@ -240,7 +264,8 @@ class FitProtocol:
             stop = any(r.stop or (r.is_last and not is_last) for r in reports.values())
             return stop, reports[0].callbacks
 
-        replica.stop, states = self._together(Phase.EPOCH_OVER, decide) or (False, {})
+        with self._summary.timing_a_barrier():
+            replica.stop, states = self._together(Phase.EPOCH_OVER, decide) or (False, {})
         if self._log:
             self._callbacks.set_states(states, idle_only=not job.is_junior)
             self._callbacks.end_epoch(self._epoch)
@@ -261,7 +286,9 @@ class FitProtocol:
         if self._backup:  # Before any worker empties the directory.
             self._backup.finish_saving()
         reports = self._together(Phase.FIT_END, agree) or {}
-        summary.log({rank: theirs.totals for rank, theirs in reports.items()})
+        summary.log(
+            {rank: each.totals for rank, each in reports.items()}, self._replica.strategies()
+        )
         self._halt_if_agreed([theirs.wish for theirs in reports.values()], epochs, 0)
         for part in (self._backup, self._recovery, self._preemption):
             if part:
@@ -294,7 +321,7 @@ class FitProtocol:
 
     def _one_at_a_time(self, batches: Iterator[Any]) -> tuple[Logs | None, int]:
         """So that a failure costs no batch, and a worker may end between any two."""
-        logs, made = None, None
+        logs, made, rounds = None, None, self._rounds
 
         def run(batch: Any, number: int) -> bool:
             nonlocal logs
@@ -304,12 +331,23 @@ class FitProtocol:
                     return False
             if self._hands_over_from is not None and number >= self._hands_over_from:
                 boundaries.hand_over(self._replica, goes_on=True)
+            if rounds and rounds.advance():
+                self._replica.stop = True
             logs = self._loop.run_one(batch)
+            if rounds:
+                rounds.count_steps(1)
             return True
 
         for i, batch in enumerate(self._loop.take(batches)):
             made, number = i, self._batches + i
-            if self._together(Phase.STEP, functools.partial(run, batch, number), number) is False:
+            action, log = functools.partial(run, batch, number), self._log
+            # In local mode each worker is at a step of its own, so a step has no position.
+            ran = (
+                log.run_alone(action, True)
+                if log and rounds
+                else self._together(Phase.STEP, action, number)
+            )
+            if ran is False:
                 break
             made += 1
         if made is None:

@@ -10,17 +10,6 @@ from harness.tasks import KPS, script, warm_script
 KILL = int(signal.SIGKILL)
 
 
-@pytest.fixture
-def endless(tmp_path):
-    """Options under which the job trains until `endless.end()`."""
-
-    class Options(dict):
-        def end(self):
-            (tmp_path / "end").touch()
-
-    return Options(epochs=100_000, until=str(tmp_path / "end"), pause=0.02)
-
-
 @pytest.mark.core
 def test_restarted_tasks_rejoin_with_the_state_and_position_of_the_rest(site, endless):
     job = Job(site, 3, 1, 1, options=endless | {"width": 8000, "batch": 1}, KPS_TRANSPORT="tcp")
@@ -194,7 +183,10 @@ def test_the_job_starts_afresh_when_every_worker_is_lost(site):
     assert job.ends_alike()["updates"] == 12
 
 
-@pytest.mark.parametrize("choice", [{"compression": "OneBit"}, {"mode": "async"}])
+@pytest.mark.parametrize(
+    "choice",
+    [{"compression": "OneBit"}, {"mode": "async"}, {"compression": "PowerSGD", "setting": [1]}],
+)
 def test_what_servers_keep_is_rebuilt_after_a_change(site, endless, choice):
     job = Job(
         site,

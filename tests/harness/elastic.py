@@ -33,7 +33,9 @@ def build(options):
     model = keras.Sequential(layers)
     chosen = {"mode": options.get("mode", "sync")}
     if name := options.get("compression"):
-        chosen["compression"] = getattr(kps.compression, name)()
+        chosen["compression"] = getattr(kps.compression, name)(*options.get("setting", ()))
+    if chosen["mode"] == "local":
+        chosen["sync_every"] = 3
     optimizer = keras.optimizers.Adam(0.01, **options.get("optimizer", {}))
     model.compile(
         kps.DistributedOptimizer(optimizer, **chosen), "mse", **options.get("compile", {})
@@ -53,7 +55,9 @@ def rows():
 def digest(model):
     import hashlib
 
-    variables = model.weights + model.optimizer.variables
+    # In local mode each host has its own moments.
+    is_local = '"local"' in " ".join(sys.argv)
+    variables = model.weights + [v for v in model.optimizer.variables if not (is_local and v.shape)]
     return hashlib.sha256(b"".join(v.numpy().tobytes() for v in variables)).hexdigest()
 
 

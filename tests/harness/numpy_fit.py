@@ -73,6 +73,7 @@ class Model:
 
     def fit(self, data, epochs=1, *, root=0, backup=None, on_batch=None, on_epoch=None):
         self.length, self.stop = len(data), False
+        self.strategy.attend()
         protocol = FitProtocol(self, self, self, root, backup and self._backup(backup))
         first = protocol.resume(self.fit.__code__) if protocol.may_resume else 0
         for epoch in range(first or 0, epochs):
@@ -148,15 +149,19 @@ class Model:
     def finish_update(self):
         self.strategy.finish()
 
-    def contents(self, best):
-        np.savez(file := io.BytesIO(), *self.weights(), *self.optimizer_state())
+    def contents(self, best, outer):
+        named = {"outer": outer} if outer else {}
+        np.savez(file := io.BytesIO(), *self.weights(), *self.optimizer_state(), **named)
         return file.getvalue()
 
     def load(self, path, manifest):
         variables = self.weights() + self.optimizer_state()
-        for variable, value in zip(variables, np.load(path).values(), strict=True):
-            variable.assign(value)
+        for i, variable in enumerate(variables):
+            variable.assign(np.load(path)[f"arr_{i}"])
         return {}
+
+    def outer_state(self, path):
+        return [list(arrays) for arrays in np.load(path).get("outer", ())]
 
     # It has no callbacks or metrics, accumulates nothing, and is built from the start.
     def _none(self, *_, **__):

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdio>
+#include <string_view>
 
 #include "base/interrupts.h"
 #include "gpu/pipeline.h"
@@ -33,6 +34,7 @@ struct Default {
   std::shared_ptr<kps::Pipeline> pipeline;
 };
 std::shared_ptr<Default>& default_engine = *new std::shared_ptr<Default>;
+std::shared_ptr<Default>& host_engine = *new std::shared_ptr<Default>;
 std::atomic<pid_t> default_pid{0};
 std::atomic<int64_t> default_count{0};
 std::atomic<int32_t> checkers{0};
@@ -49,6 +51,15 @@ Default choose(const kps_engine* engine) {
   return *chosen;
 }
 
+Default choose(const kps_engine* engine, std::string_view name) {
+  const Default main = choose(engine);
+  if (name.rfind(KPS_HOST_NAME, 0) != 0) return main;
+  if (const std::shared_ptr<Default> host = std::atomic_load(&host_engine)) return *host;
+  throw Failure(KPS_CONFIG,
+                "This host's workers are not linked: mode=\"local\" needs fit with "
+                "kps.callbacks.BroadcastGlobalVariablesCallback.");
+}
+
 kps::Device& opened_gpu() {
   if (!gpu) throw Failure(KPS_CONFIG, "No GPU has been opened.");
   return *gpu;
@@ -58,7 +69,7 @@ template <typename Submit>
 kps_exchange* start(kps_engine* engine, const kps_request& request, Submit submit) try {
   auto handle = std::make_unique<kps_exchange>();
   try {
-    const Default chosen = choose(engine);
+    const Default chosen = choose(engine, request.name);
     handle->exchange = std::make_shared<kps::Exchange>(chosen.counters);
     handle->exchange->prepare(request, chosen.node->plan().worker_count);
     submit(chosen, *handle);
@@ -189,9 +200,17 @@ void kps_set_default(kps_engine* engine) {
 
 int64_t kps_default_count(void) { return default_count; }
 
+void kps_set_host(kps_engine* engine, kps_engine* main) {
+  engine->node->fail_with(main->node);
+  main->node->fail_with(engine->node);
+  std::atomic_store(&host_engine, std::make_shared<Default>(choose(engine)));
+}
+
 void kps_close(kps_engine* engine) {
-  const std::shared_ptr<Default> chosen = std::atomic_load(&default_engine);
-  if (chosen && chosen->node == engine->node) std::atomic_store(&default_engine, {});
+  for (std::shared_ptr<Default>* const place : {&default_engine, &host_engine}) {
+    const std::shared_ptr<Default> chosen = std::atomic_load(place);
+    if (chosen && chosen->node == engine->node) std::atomic_store(place, {});
+  }
   if (engine->node) engine->node->stop();
   if (engine->pipeline) engine->pipeline->stop();
   delete engine;

@@ -202,6 +202,10 @@ KPS_API int32_t kps_add_checkers(int32_t change);
 KPS_API void kps_set_default(kps_engine* engine);
 // How often that was called.
 KPS_API int64_t kps_default_count(void);
+// Chooses the engine that serves all requests whose name begins so, in place of `main`. Its job is
+// that of one host's workers. When either of the two fails, so does the other.
+#define KPS_HOST_NAME "kps host"
+KPS_API void kps_set_host(kps_engine* engine, kps_engine* main);
 // Stops the engine's thread, fails what is in flight and frees the engine.
 KPS_API void kps_close(kps_engine* engine);
 

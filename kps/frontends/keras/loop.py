@@ -70,7 +70,10 @@ class KerasLoop:
             self._must_show_exchange = not distributors and not job.replay
             stale = not all(distributor.applied for distributor in distributors)
             # Asked on every worker, and now, since one with no batch would trace nothing.
-            updates = not all(each.strategy.is_synchronous for each in distributors)
+            strategies = [each.strategy for each in distributors]
+            updates = not all(each.in_step or each.method for each in strategies)
+            for strategy in strategies:
+                strategy.attend()
             stale |= native.check_jit(model, updates)
             # A step traced before the optimizer was wrapped would exchange nothing.
             if stale or internals.is_keras_function(model.train_function):

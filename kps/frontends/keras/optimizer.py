@@ -156,13 +156,14 @@ class Distributor:
         self, grads: list[Tensor], variables: list[Any], apply: Any, scale: Any = None
     ) -> None:
         options, accumulation = self.strategy.options, None
-        if self.strategy.is_synchronous:
+        if self.strategy.in_step:
             grads = grads if self.started else native.filled(grads, variables, options.name)
             # Buckets that have started have taken their places in the order, and not all alike.
             name = f"{options.name} kps guard" if self.started else options.name
             guard.count_update(native, variables, "optimizer", name)
         else:
-            updates.refuse(variables, 'mode="async"', "Leave the mode at its default.")
+            mode = "local" if self.strategy.method else "async"
+            updates.refuse(variables, f'mode="{mode}"', "Leave the mode at its default.")
         if self._optimizer.gradient_accumulation_steps:
             updates.refuse_accumulation(self._optimizer, variables)
             accumulation = Accumulation(self._optimizer, grads, variables, options)
@@ -176,7 +177,7 @@ class Distributor:
     ) -> None:
         # Gradients do not travel in most batches, but a skipped one would shift the update steps.
         name = self.strategy.options.name
-        grads = native.filled(grads, variables, name)
+        grads = native.filled(grads, variables, name) if self.strategy.in_step else grads
         finite = backend.cast(scaler.check_finite(grads), "int32")
         results = backend.run([Request(Op.MIN, [finite], "the finite check", name)])
         factor = 1 / backend.cast(results.tensors[0][0], "float32")  # Infinite after an overflow.

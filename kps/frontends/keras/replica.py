@@ -127,7 +127,7 @@ class KerasReplica:
             for optimizer in map(innermost, self.optimizers())
             if (period := optimizer.gradient_accumulation_steps)
             and (found := distributor_of(optimizer))
-            and found.strategy.is_synchronous
+            and found.strategy.in_step
         ]
 
     def accumulators(self) -> list[Any]:

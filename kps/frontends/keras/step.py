@@ -8,6 +8,7 @@ import contextlib
 from typing import Any
 
 from kps.collectives import tensors
+from kps.errors import ConfigError
 from kps.frontends.keras import aggregation, batch_metrics, hooks, internals, loss_log
 from kps.frontends.keras.backends import native
 from kps.frontends.keras.optimizer import distributor_of, innermost
@@ -15,6 +16,11 @@ from kps.frontends.keras.replica import has_plain_step, replica_of
 from kps.frontends.keras.tables import links
 from kps.frontends.keras.weighing import Weighing
 from kps.runtime import session
+
+_CROSSES = (
+    'In mode="local" the hosts do not make their steps together, so a step cannot have a '
+    "collective or synchronized batch normalisation.\n  Remove that, or use the default mode."
+)
 
 
 class Step:
@@ -35,7 +41,7 @@ class Step:
         replica, model = self._replica, self._replica.model
         if not session.has_peers():
             return self._plain(data)
-        rows = native.rows_in(data)
+        rows, crossings = native.rows_in(data), tensors.crossings()
         weighing = Weighing(model, self._plain, data, rows, self._trains, self.log, self._analyses)
         with contextlib.ExitStack() as stack:
             if self.log.is_on:
@@ -47,7 +53,11 @@ class Step:
                 _start_in_backward_pass(model, stack)
             logs = self._plain(data)
         weighing.confirm()
-        if changes and weighing.is_synchronous:
+        own = distributor_of(model.optimizer) if self._trains else None
+        if own and own.strategy.method:
+            if tensors.crossings() != crossings:
+                raise session.current().fail(ConfigError(_CROSSES))
+        elif changes and weighing.is_synchronous:
             changes.combine(rows)
         return logs
 
@@ -58,7 +68,7 @@ def _start_in_backward_pass(model: Any, stack: contextlib.ExitStack) -> None:
         model.optimizer,
         tensors.crossings(),
     )
-    if not distributor or not distributor.strategy.is_synchronous or session.current().replay:
+    if not distributor or not distributor.strategy.in_step or session.current().replay:
         return
     if distributor.strategy.options.codec.is_low_rank:
         return

@@ -17,10 +17,11 @@ from kps.frontends.keras.in_memory import saved_in_memory
 from kps.frontends.keras.optimizer import innermost
 from kps.frontends.keras.replica import KerasReplica
 from kps.frontends.keras.tables import saving
+from kps.local.rounds import OuterState
 from kps.replica import sync
 from kps.replica.interface import BestWeights
 
-_BEST = "kps_best_weights"  # A group that Keras does not look at.
+_BEST, _OUTER = "kps_best_weights", "kps_outer_state"  # Groups that Keras does not look at.
 
 
 class KerasWeightsFile:
@@ -61,11 +62,13 @@ class KerasWeightsFile:
         finally:
             sync.restore(present)
 
-    def contents(self, best: BestWeights) -> bytes:
+    def contents(self, best: BestWeights, outer: OuterState) -> bytes:
         with saving.without_rows():
             memory = saved_in_memory(self._model)
-        if best:
+        if best or outer:
             with h5py.File(memory, "a") as file:
+                for number, arrays in enumerate(outer):
+                    file.create_group(f"{_OUTER}/{number}").update(_numbered(arrays))
                 for name, arrays in best.items():
                     for i, array in enumerate(arrays):  # As bytes, since HDF5 has no bfloat16.
                         file[f"{_BEST}/{name}/{i}"] = np.frombuffer(array.tobytes(), "uint8")
@@ -84,6 +87,11 @@ class KerasWeightsFile:
                 for name, group in file.get(_BEST, {}).items()
             }
 
+    def outer_state(self, path: Path) -> OuterState:
+        with h5py.File(path, "r") as file:
+            groups = _in_order(file.get(_OUTER, {}))
+            return [[np.asarray(each[()]) for each in _in_order(group)] for group in groups]
+
     def _check_fit(self, path: Path, manifest: Manifest) -> None:
         """Shapes are left to Keras."""
         own, saved = self.optimizer_kinds(), manifest.optimizer_kinds
@@ -96,6 +104,14 @@ class KerasWeightsFile:
         for key, digest in self.layer_digests().items():
             if (manifest.layers or {}).get(key, digest) != digest:
                 raise ValueError(f"it differs in the {pieces[key].name}")
+
+
+def _numbered(items: list[Any]) -> dict[str, Any]:
+    return {str(i): item for i, item in enumerate(items)}
+
+
+def _in_order(group: Any) -> list[Any]:
+    return [group[str(i)] for i in range(len(group))]
 
 
 def _parts(optimizer: Any) -> list[Any]:

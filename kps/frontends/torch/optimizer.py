@@ -16,11 +16,12 @@ from kps.collectives.request import Tensor
 from kps.collectives.tensors import push_pull
 from kps.engine.library import Op
 from kps.frontends.torch import internals
+from kps.frontends.torch.local import LocalLoop
 from kps.frontends.torch.reducer import Reducer
 from kps.ops.torch import backend
 from kps.runtime import session
 from kps.training import strategies
-from kps.training.strategies import Overlapped, Strategy, Update
+from kps.training.strategies import Local, Overlapped, Strategy, Update
 from kps.training.strategies.overlapped import TWO_EXCHANGES
 
 _LINK = "_kps"
@@ -40,6 +41,11 @@ def distribute(
     # A sum of sums would be wrong where gradients are sent twice, so the mean travels.
     strategy = strategies.choose(backend, dataclasses.replace(options, op=Op.MEAN), *choices)
     distributor = distributor_of(optimizer) or Distributor(optimizer, names)
+    if strategy.method and not options.name and (number := distributor.reducer.number) > 1:
+        options = dataclasses.replace(
+            options, name=f"optimizer {number}"
+        )  # Its rounds are its own.
+        strategy = strategies.choose(backend, options, *choices)
     distributor.configure(strategy, options, passes)
     return optimizer
 
@@ -57,6 +63,7 @@ class Distributor:
         self.reducer = Reducer(None)
         self._stepped_at = self._summed_at = 0  # In the reducer's rounds.
         self._has_compared = self._skips = False
+        self._local: LocalLoop | None = None
         self._adopt()
         plain_add = optimizer.add_param_group
 
@@ -74,15 +81,26 @@ class Distributor:
             step=types.MethodType(step, optimizer),
             add_param_group=add_param_group,
             no_sync=self.reducer.paused,
-            synchronize=self.synchronize,
+            synchronize=self._synchronize_all,
             skip_synchronize=self._skipping,
         )
         optimizer.register_state_dict_pre_hook(lambda _: self.reducer.land())
         optimizer.register_load_state_dict_pre_hook(lambda *_: self.reducer.land())
+        optimizer.register_state_dict_post_hook(
+            lambda _, s: self._local and self._local.add_state(s)
+        )
+        optimizer.register_load_state_dict_pre_hook(
+            lambda _, s: self._local and self._local.take_state(s)
+        )
 
     def configure(self, strategy: Strategy, options: Options, passes: int) -> None:
         self.reducer.land()
-        self._strategy, self.options = strategy, options
+        if self._local:
+            self._local.land()
+        self._strategy, self.options, self._local = strategy, options, None
+        if isinstance(strategy, Local) and session.has_peers():
+            self._local = LocalLoop(strategy, self.reducer.weights, self._compare)
+        self.reducer.before_pass = self._local.begin if self._local else lambda: None
         self.reducer.options = strategy.options if strategy.is_synchronous else None
         self.reducer.passes, self.reducer.leaves = passes, isinstance(strategy, Overlapped)
         kind = type(self._optimizer)
@@ -107,6 +125,17 @@ class Distributor:
                 if weight.value.grad is not None:
                     weight.value.grad.mul_(session.size())
 
+    def _synchronize_all(self) -> None:
+        if not self._local:
+            return self.synchronize()
+        self._local.begin()
+        self._local.land()
+
+    def _compare(self) -> None:
+        self._has_compared = True
+        if weights := self.reducer.weights():
+            backend.run([guard.comparison(backend, weights, _sample, self.options.name, _FIX)])
+
     @contextlib.contextmanager
     def _skipping(self) -> Iterator[None]:
         self._skips = True
@@ -126,6 +155,14 @@ class Distributor:
 
     def _step(self, closure: Callable[[], Any] | None = None, **others: Any) -> Any:
         guard.require_worker()
+        if not self._local:
+            return self._inner_step(closure, others)
+        self._local.begin()
+        result = self._inner_step(closure, others)
+        self._local.after_step()
+        return result
+
+    def _inner_step(self, closure: Callable[[], Any] | None, others: dict[str, Any]) -> Any:
         reducer, arguments = self.reducer, [closure] if closure else []
         if not session.has_peers():
             return self._plain_step(*arguments, **others)
@@ -134,9 +171,8 @@ class Distributor:
             apply = lambda _: results.append(self._plain_step(*arguments, **others))  # noqa: E731
             self._strategy.apply(Update([], reducer.weights(), apply))
             return results[0]
-        if not self._has_compared and (weights := reducer.weights()):
-            self._has_compared = True
-            backend.run([guard.comparison(backend, weights, _sample, self.options.name, _FIX)])
+        if not self._has_compared and reducer.weights():
+            self._compare()
         if closure:
             reducer.land()
             result = self._plain_step(functools.partial(self._evaluate, closure), **others)
@@ -153,7 +189,8 @@ class Distributor:
         loss = closure()
         self.synchronize()
         op = "sum" if self.options.op == Op.SUM else "mean"
-        return loss if loss is None else push_pull(torch.as_tensor(loss).detach(), op=op)
+        name = self._strategy.options.name if self._local else None
+        return loss if loss is None else push_pull(torch.as_tensor(loss).detach(), op=op, name=name)
 
     def _step_those_landed(self, others: dict[str, Any]) -> Any:
         flights = self.reducer.in_flight()

@@ -7,7 +7,7 @@ gradients may add up over any number of passes, and a bucket that gets more is j
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
@@ -50,11 +50,14 @@ class Reducer:
         passes: How many backward passes make one exchange.
         leaves: Whether a pass may return while buckets are in flight.
         rounds: How many exchanges of all buckets it has made.
+        number: Its place among the job's optimizers.
+        before_pass: Called before a pass may exchange anything.
     """
 
     def __init__(self, options: Options | None) -> None:
         self.options, self.passes, self.leaves, self.rounds = options, 1, False, 0
-        self._number = next(session.current().optimizer_numbers)
+        self.number = next(session.current().optimizer_numbers)
+        self.before_pass: Callable[[], object] = lambda: None
         self._weights: list[Weight] = []
         self._flights: dict[int, Flight] = {}
         self._key: object = None
@@ -152,12 +155,13 @@ class Reducer:
 
     def _prepare(self) -> None:
         assert self.options
+        self.before_pass()
         self.land()
         own, job = self.weights(), session.current()
         key = [job, self.options, *((w, w.value.dtype, w.value.shape) for w in own)]
         if key != self._key:
             # Each optimizer of a model has its own order, since one pass may serve several.
-            name = self.options.name or (f"optimizer {self._number}" if self._number > 1 else "")
+            name = self.options.name or (f"optimizer {self.number}" if self.number > 1 else "")
             self._options = dataclasses.replace(self.options, name=name, in_place=True)
             self._key, self._own = key, own
             self._plan: list[Bucket] = planned(own, self._options)

@@ -17,7 +17,7 @@ _NO_OVERLAP = 'overlap="forward" is off: in asynchronous mode the weights travel
 
 
 class Asynchronous(Strategy):
-    is_synchronous = False
+    in_step = False
 
     def __init__(
         self, backend: Backend, options: Options, max_staleness: int | None, wants_overlap: bool

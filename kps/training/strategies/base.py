@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 from kps.collectives.backend import Backend
 from kps.collectives.gradients import Averaged, Options
 from kps.collectives.request import Tensor
+from kps.local.rounds import Method
 from kps.replica.interface import Variable
 
 
@@ -50,17 +51,27 @@ class Update(NamedTuple):
 class Strategy(abc.ABC):
     """
     Attributes:
-        is_synchronous: Whether the workers make each update together.
+        in_step: Whether all workers make each update together.
         is_exact: Whether gradients arrive with all their digits.
+        method: Only in local mode.
     """
 
-    is_synchronous = is_exact = True
+    in_step = is_exact = True
+    method: Method | None = None
 
     def __init__(self, backend: Backend, options: Options) -> None:
         self.backend, self.options = backend, options
 
+    @property
+    def is_synchronous(self) -> bool:
+        """Whether an update exchanges gradients, if only within the host."""
+        return self.in_step
+
     @abc.abstractmethod
     def apply(self, update: Update) -> None: ...
+
+    def attend(self) -> None:  # noqa: B027
+        """Says that its caller does between the steps whatever the mode needs."""
 
     def finish(self) -> None:  # noqa: B027
         """Applies an update that is still in flight."""

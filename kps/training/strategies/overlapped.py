@@ -14,7 +14,6 @@ from kps.engine.library import GPU_ROOM
 from kps.runtime import session
 from kps.training.strategies.base import Strategy, Update
 
-
 TWO_EXCHANGES = "PowerSGD's second exchange needs the result of its first"
 
 

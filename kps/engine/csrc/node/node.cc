@@ -170,14 +170,32 @@ void Node::fail(Failure failure) {
       failure.message.find(doing) == std::string::npos) {
     failure.message += text("\n  ", plan_.tasks[plan_.self].name, " was waiting in ", doing, ".");
   }
+  std::shared_ptr<Node> partner;
   {
     std::lock_guard lock(mutex_);
     failure_ = failure;
+    partner = partner_.lock();
     doubted_ = std::move(doubted);
     exchanges.insert(exchanges.end(), submitted_.begin(), submitted_.end());
     submitted_.clear();
   }
+  if (partner) partner->adopt(failure);
   for (const auto& exchange : exchanges) exchange->finish(KPS_FAILED, failure);
+}
+
+void Node::fail_with(const std::shared_ptr<Node>& partner) {
+  std::unique_lock lock(mutex_);
+  partner_ = partner;
+  const Failure earlier = failure_;
+  lock.unlock();
+  if (earlier.kind != KPS_NO_ERROR) partner->adopt(earlier);
+}
+
+void Node::adopt(Failure failure) {
+  failure.culprit = -1;  // Its tasks have other numbers.
+  std::lock_guard lock(mutex_);
+  if (!abort_) abort_ = std::move(failure);
+  wake();
 }
 
 void Node::submit(std::shared_ptr<Exchange> exchange, bool may_help) {

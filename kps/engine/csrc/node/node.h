@@ -32,6 +32,7 @@ class Node {
   void stop_helping();
   void leave();
   void abort(int kind, std::string message);
+  void fail_with(const std::shared_ptr<Node>& partner);  // It is to get this one's failure.
   void give_notice();
   bool heed_notices(bool heed);
   Board& board() { return board_; }
@@ -56,6 +57,7 @@ class Node {
   void take_mail();
   void check_interrupt();
   void fail(Failure failure);
+  void adopt(Failure failure);
   void set_state(int state);
 
   const Plan plan_;
@@ -84,6 +86,7 @@ class Node {
   bool leaving_ = false, giving_notice_ = false, heeds_notices_ = false, has_notice_ = false;
   std::optional<Failure> abort_;
   Failure failure_;
+  std::weak_ptr<Node> partner_;
   std::set<int> doubted_;
 
   std::thread thread_;

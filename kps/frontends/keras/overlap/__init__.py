@@ -37,7 +37,11 @@ def for_fit(replica: KerasReplica, callbacks: Sequence[Any]) -> Any:
     model, distributor = replica.model, distributor_of(replica.model.optimizer)
     if not distributor or not isinstance(strategy := distributor.strategy, Overlapped):
         return None
-    if reason := TWO_EXCHANGES if strategy.options.codec.is_low_rank else _obstacle(model, callbacks):
+    if (
+        reason := TWO_EXCHANGES
+        if strategy.options.codec.is_low_rank
+        else _obstacle(model, callbacks)
+    ):
         strategy.cannot_overlap(reason)
         return None
     # Kept with the plain function, so that both are traced again at the same times.

@@ -1,0 +1,75 @@
+"""`mode="local"` in a plain PyTorch loop, where `step` and `synchronize` are the only hooks."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from kps.collectives import objects
+from kps.errors import ConfigError
+from kps.local.rounds import OuterState, Rounds, check_methods
+from kps.runtime import session
+from kps.training.strategies import Local
+
+_KEY = "kps_outer_state"
+_NOT_ELASTIC = (
+    'In a plain PyTorch loop, mode="local" cannot go on after a loss, since each worker is at '
+    "another point of the script.\n  Unset KPS_MIN_WORKERS, or train with Keras's fit."
+)
+_CHANGED = (
+    'The parameters that are trained have changed under mode="local".\n  Call '
+    "optimizer.synchronize() on all workers before you add, freeze or unfreeze any."
+)
+
+
+class LocalLoop:
+    """
+    Args:
+        compare: Fails the job unless all workers hold the same weights.
+    """
+
+    def __init__(
+        self, strategy: Local, weights: Callable[[], Sequence[Any]], compare: Callable[[], None]
+    ) -> None:
+        if session.current().replay:
+            raise ConfigError(_NOT_ELASTIC)
+        self._strategy, self._weights, self._compare = strategy, weights, compare
+        self._running: Rounds | None = None
+        self._loaded: OuterState = []
+        strategy.attend()
+
+    def begin(self) -> Rounds:
+        """Before any backward pass or step."""
+        if not self._running:
+            rounds, method = self._strategy.rounds(self._weights()), self._strategy.method
+            loaded, self._loaded = self._loaded, []
+            if loaded:
+                rounds.load_outer_state(loaded)
+            own = str(method), rounds.outset()
+            reports = objects.survey("the start of local mode", own, method.options.name)
+            check_methods({rank: theirs for rank, (theirs, _) in reports.items()})
+            self._compare()
+            rounds.start({rank: outset for rank, (_, outset) in reports.items()})
+            self._running = rounds
+            session.current().unfinished.add(self)
+        return self._running
+
+    def after_step(self) -> None:
+        rounds = self.begin()
+        if list(map(id, self._weights())) != list(map(id, rounds.variables)):
+            raise session.current().fail(ConfigError(_CHANGED))
+        rounds.count_steps(1)
+        rounds.advance()
+
+    def land(self) -> None:
+        rounds, self._running = self._running, None
+        if rounds:
+            rounds.settle()
+            rounds.is_running = False
+
+    def add_state(self, state: dict[str, Any]) -> None:
+        own = self._loaded or self._strategy.rounds(self._weights()).outer_state()
+        state[_KEY] = [list(map(torch.tensor, arrays)) for arrays in own]
+
+    def take_state(self, state: dict[str, Any]) -> None:
+        self._loaded = [[each.cpu().numpy() for each in own] for own in state.get(_KEY, ())]

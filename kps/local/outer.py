@@ -1,0 +1,52 @@
+"""The optimizer that applies the workers' mean change to the shared model."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from kps.engine.arrays import Array
+
+RATE, MOMENTUM = 1.0, 0.5
+
+
+class Outer(Protocol):
+    def step(self, values: Sequence[Array], gradients: Sequence[Array]) -> list[Array]:
+        """The new values. It leaves its arguments as they are."""
+
+    def state(self) -> list[Array]: ...
+
+    def set_state(self, arrays: Sequence[Array]) -> None: ...
+
+
+class Recipe(NamedTuple):
+    """
+    Attributes:
+        description: Equal on workers whose optimizers are.
+        make: One for a part of the model, from its values.
+    """
+
+    description: str
+    make: Callable[[Sequence[Array]], Outer]
+
+
+class Nesterov:
+    """Keras's SGD with `nesterov=True`. In NumPy, its bits are the same on any hardware."""
+
+    def __init__(self, values: Sequence[Array]) -> None:
+        self._velocities = list(map(np.zeros_like, values))
+
+    def step(self, values: Sequence[Array], gradients: Sequence[Array]) -> list[Array]:
+        pairs = zip(self._velocities, gradients, strict=True)
+        self._velocities = [MOMENTUM * velocity - RATE * gradient for velocity, gradient in pairs]
+        rows = zip(values, self._velocities, gradients, strict=True)
+        return [value + MOMENTUM * velocity - RATE * gradient for value, velocity, gradient in rows]
+
+    def state(self) -> list[Array]:
+        return list(map(np.asarray, self._velocities))
+
+    def set_state(self, arrays: Sequence[Array]) -> None:
+        self._velocities = list(arrays)
+
+
+DEFAULT = Recipe("the default outer optimizer", Nesterov)
