@@ -124,7 +124,11 @@ class Backend(Protocol):
 def loaded() -> list[Backend]:
     """Those whose framework the script has imported, and last NumPy's."""
     names = [name for name in _FRAMEWORKS if sys.modules.get(name)]
-    return [*map(_backend, names), _backend("numpy")]
+    return [*map(_backend, names), for_arrays()]
+
+
+def for_arrays() -> Backend:
+    return _backend("numpy")
 
 
 @functools.cache

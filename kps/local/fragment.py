@@ -7,14 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from kps.collectives import averaging, buckets
-from kps.collectives.backend import Backend
+from kps.collectives.backend import Backend, for_arrays
 from kps.collectives.gradients import Options, Phases
 from kps.collectives.request import Request
 from kps.collectives.tensors import label_of
 from kps.engine.arrays import Array
 from kps.engine.library import Op
 from kps.local.outer import Recipe
-from kps.ops.numpy import backend as on_arrays
 from kps.replica.interface import Variable
 from kps.runtime import encoding
 
@@ -59,14 +58,14 @@ class _Flight:
             Request(Op.MAX, [np.array(news, "float32")], "the news of a round", name),
             *next(phases),
         ]
-        self._handles = on_arrays.start(self._requests)
+        self._handles = for_arrays().start(self._requests)
         self.news: News | None = None
         self.means: list[Array] | None = None
 
     def has_arrived(self, seconds: float) -> bool:
         while self._handles and all(handle.is_over(seconds) for handle in self._handles):
             handles, self._handles = self._handles, []
-            results = on_arrays.wait(self._requests, handles)
+            results = for_arrays().wait(self._requests, handles)
             if not self.news:
                 self.news = News(*map(float, results.tensors.pop(0)[0]))
             try:
@@ -74,7 +73,7 @@ class _Flight:
             except StopIteration as end:
                 self.means = end.value[0]
             else:
-                self._handles = on_arrays.start(self._requests)
+                self._handles = for_arrays().start(self._requests)
         return self.means is not None
 
 
@@ -111,7 +110,7 @@ class Fragment:
     def send(self, news: News) -> None:
         own, count = self._own_values(), max(self.steps, _NEXT_TO_NOTHING)
         changes = [np.asarray(old - new) for old, new in zip(self.shared, own, strict=True)]
-        phases = averaging.phases(on_arrays, changes, self._shared, self._options, count)
+        phases = averaging.phases(for_arrays(), changes, self._shared, self._options, count)
         self._flight, self.steps = _Flight(phases, news, own, self._options.name), 0
 
     def has_arrived(self, seconds: float = 0) -> bool:
