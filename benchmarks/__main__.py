@@ -11,6 +11,7 @@ from benchmarks import (
     fast_links,
     footprint,
     frameworks,
+    internet,
     long_links,
     race,
     report,
@@ -46,6 +47,9 @@ CASES = {
         slow_links.compression,
         slow_links.slow_training,
         slow_links.stragglers,
+        internet.internet_images,
+        internet.internet_text,
+        internet.outer_optimizers,
         tables.table_step,
         tables.click_model,
         tables.table_growth,
@@ -81,6 +85,8 @@ def main() -> None:
         for table in results:
             if table.bars:
                 report.draw(table.bars, options.out / f"{name}.png")
+            if table.points:
+                report.scatter(table, options.out / f"{name}.png")
 
 
 main()

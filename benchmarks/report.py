@@ -10,6 +10,8 @@ class Table:
     header: list[str]
     rows: list[tuple[str, ...]] = field(default_factory=list)
     bars: dict[str, float] = field(default_factory=dict)  # For the chart, if this table has it.
+    # Or for another: how many times fewer bytes a setting sends, and its score with each seed.
+    points: dict[str, tuple[float, list[float]]] = field(default_factory=dict)
 
     def add(self, *cells: str) -> None:
         self.rows.append(cells)
@@ -29,5 +31,22 @@ def draw(bars: dict[str, float], path: Path) -> None:
     axes.bar_label(axes.barh(names, [bars[name] for name in names], color=colours), fmt=" %.2f")
     axes.set_title("ResNet-50's gradients, 4 worker hosts, 400 Mbit/s", loc="left")
     axes.set_xlabel("time over M/B (shorter is better)")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)
+
+
+def scatter(table: Table, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7.5, 3.4), layout="constrained")
+    axes = figure.subplots()
+    for name, (fewer, scores) in table.points.items():
+        mean = sum(scores) / len(scores)
+        axes.plot([fewer] * len(scores), scores, ".", color="#9a9a9a")
+        axes.plot(fewer, mean, "o", color="#1f6fb4")
+        axes.annotate(name, (fewer, mean), (7, 0), textcoords="offset points", va="center")
+    axes.set(xscale="log", xlim=(0.7, 2000), xlabel="times fewer bytes")
+    axes.xaxis.set_major_formatter("{x:.0f}")
+    axes.set_title(f"{table.title} (three seeds, and their mean)", loc="left")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)

@@ -14,6 +14,7 @@ import kps
 from benchmarks import workloads
 from benchmarks.contestant import Contestant
 from benchmarks.crew import ROOT, Crew
+from benchmarks.learners import image_network
 from benchmarks.race import summary
 from benchmarks.report import Table
 from benchmarks.testbed import Testbed
@@ -108,24 +109,6 @@ def _shown(name: str) -> str:
     return name if name == PLAIN else f"`{name}`"
 
 
-def _network() -> Any:
-    """The example's, with strides for pooling, so that the link is the limit and not the cores."""
-    import keras
-
-    return keras.Sequential(
-        [
-            keras.Input((28, 28)),
-            keras.layers.Reshape((28, 28, 1)),
-            keras.layers.Conv2D(16, 3, strides=2, padding="same", activation="relu"),
-            keras.layers.Conv2D(32, 3, strides=2, padding="same", activation="relu"),
-            keras.layers.Flatten(),
-            keras.layers.Dense(128, activation="relu"),
-            keras.layers.Dropout(0.2),
-            keras.layers.Dense(10, activation="softmax"),
-        ]
-    )
-
-
 def train(me: Contestant, options: dict[str, Any], seed: int) -> tuple[float, float, float]:
     """In a worker: the test accuracy, the seconds to `GOAL`, and the seconds in all."""
     import keras
@@ -135,7 +118,7 @@ def train(me: Contestant, options: dict[str, Any], seed: int) -> tuple[float, fl
         me.kept["fashion"] = [kps.shard(split) for split in example["load"](FASHION_MNIST)]
     rows, test = me.kept["fashion"]
     keras.utils.set_random_seed(seed)
-    model = _network()
+    model = image_network()
     rate = keras.optimizers.schedules.CosineDecay(0.004, EPOCHS * -(-len(rows[0]) // BATCH))
     optimizer = kps.DistributedOptimizer(keras.optimizers.Adam(rate), **options)
     model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
