@@ -290,6 +290,8 @@ class FitProtocol:
             {rank: each.totals for rank, each in reports.items()}, self._replica.strategies()
         )
         self._halt_if_agreed([theirs.wish for theirs in reports.values()], epochs, 0)
+        for strategy in self._replica.strategies():
+            strategy.attend(False)
         for part in (self._backup, self._recovery, self._preemption):
             if part:
                 part.end()

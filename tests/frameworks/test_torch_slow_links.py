@@ -1,5 +1,6 @@
 """PowerSGD and `mode="local"` in plain PyTorch, against their papers' NumPy."""
 
+import gc
 import io
 
 import numpy as np
@@ -109,6 +110,8 @@ def test_local_workers_take_any_number_of_steps_and_need_not_synchronize_at_the_
         optimizer.synchronize()
         shared = values(model)
         train(model, optimizer, batches([kps.rank()], [2, 11, 5][kps.rank()]))
+        del model, optimizer
+        gc.collect()
         return shared
 
     results = pool.run(together, 3, settings=[{}, {}, APART])

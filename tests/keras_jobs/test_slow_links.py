@@ -231,6 +231,14 @@ def test_what_local_mode_cannot_do_is_refused(pool):
         return model
 
     pool.fail(lambda: compiled().fit(x, y, verbose=0), kps.ConfigError, "needs fit with", **APART)
+
+    def after_a_fit():
+        Together().fit(model := compiled(), x, y)
+        with pytest.raises(kps.ConfigError, match="needs fit with"):
+            model.train_on_batch(x[:4], y[:4])
+        model.fit(x, y, 4, verbose=0)
+
+    pool.fail(after_a_fit, kps.ConfigError, "needs fit with", **APART)
     synchronized = lambda: Together().fit(compiled(kps.layers.SyncBatchNormalization()), x, y)  # noqa: E731
     pool.fail(synchronized, kps.ConfigError, "a step cannot have a collective", **APART)
     with pytest.raises(TypeError, match="outer_optimizer must be a Keras or torch optimizer"):

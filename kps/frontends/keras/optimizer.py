@@ -15,7 +15,7 @@ from kps.collectives.request import Request, Tensor
 from kps.engine.library import Op
 from kps.errors import ConfigError
 from kps.frontends import guard
-from kps.frontends.keras import hooks, internals
+from kps.frontends.keras import hooks, internals, unattended
 from kps.frontends.keras.accumulation import Accumulation
 from kps.frontends.keras.backends import native
 from kps.frontends.keras.tables import updates
@@ -41,6 +41,8 @@ def distribute(optimizer: Any, options: Options, *choices: Any) -> Any:
             f"or a torch.optim.Optimizer, but got {optimizer!r}."
         )
     strategy = strategies.choose(backend, options, *choices)
+    if strategy.method:
+        unattended.install(_is_local)
     if not (distributor := distributor_of(optimizer)):
         distributor = Distributor(innermost(optimizer), strategy)
     distributor.strategy.finish()
@@ -93,6 +95,10 @@ def innermost(optimizer: Any) -> Any:
 
 def distributor_of(optimizer: Any) -> "Distributor | None":
     return hooks.linked(innermost(optimizer))  # type: ignore[no-any-return]
+
+
+def _is_local(optimizer: Any) -> bool:
+    return bool((found := distributor_of(optimizer)) and found.strategy.method)
 
 
 class Distributor:

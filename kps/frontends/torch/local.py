@@ -20,6 +20,8 @@ _CHANGED = (
     'The parameters that are trained have changed under mode="local".\n  Call '
     "optimizer.synchronize() on all workers before you add, freeze or unfreeze any."
 )
+# The other workers need their rounds, even if the script drops the optimizer.
+_unsettled: set["LocalLoop"] = set()
 
 
 class LocalLoop:
@@ -52,6 +54,7 @@ class LocalLoop:
             rounds.start({rank: outset for rank, (_, outset) in reports.items()})
             self._running = rounds
             session.current().unfinished.add(self)
+            _unsettled.add(self)
         return self._running
 
     def after_step(self) -> None:
@@ -63,6 +66,7 @@ class LocalLoop:
 
     def land(self) -> None:
         rounds, self._running = self._running, None
+        _unsettled.discard(self)
         if rounds:
             rounds.settle()
             rounds.is_running = False

@@ -70,8 +70,8 @@ class Strategy(abc.ABC):
     @abc.abstractmethod
     def apply(self, update: Update) -> None: ...
 
-    def attend(self) -> None:  # noqa: B027
-        """Says that its caller does between the steps whatever the mode needs."""
+    def attend(self, attends: bool = True) -> None:  # noqa: B027
+        """Says whether its caller does between the steps whatever the mode needs."""
 
     def finish(self) -> None:  # noqa: B027
         """Applies an update that is still in flight."""

@@ -15,7 +15,7 @@ from kps.training.strategies.base import Update
 from kps.training.strategies.synchronous import Synchronous
 
 _NO_OVERLAP = 'overlap="forward" is off: in local mode, all steps run beside the exchanges already.'
-_UNATTENDED = (
+UNATTENDED = (
     'mode="local" acts between the steps, so in Keras it needs fit with '
     "kps.callbacks.BroadcastGlobalVariablesCallback.\n  Pass that, or use the default mode."
 )
@@ -38,8 +38,8 @@ class Local(Synchronous):
     def is_synchronous(self) -> bool:
         return host.may_be_shared()
 
-    def attend(self) -> None:
-        self._is_attended = True
+    def attend(self, attends: bool = True) -> None:
+        self._is_attended = attends
         if self._wants_overlap:
             session.warn_once(_NO_OVERLAP)
 
@@ -51,7 +51,7 @@ class Local(Synchronous):
 
     def apply(self, update: Update) -> None:
         if not self._is_attended:
-            raise ConfigError(_UNATTENDED)
+            raise ConfigError(UNATTENDED)
         if self.is_synchronous:
             return super().apply(update)
         update.apply(scaled(self.backend, update.gradients, self.options.scale))
