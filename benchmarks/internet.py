@@ -25,12 +25,13 @@ _VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
         "`Dithering(7)`": {"compression": Dithering(7)},
         "`OneBit()`": {"compression": OneBit()},
         "`PowerSGD(2)`": {"compression": PowerSGD(2)},
+        "`PowerSGD(4, bits=8)`": {"compression": PowerSGD(4, bits=8)},
         "local, `Dithering(7)`": _LOCAL,
     },
     "text": {
         _PLAIN: {},
-        "`PowerSGD(1)`": {"compression": PowerSGD(1)},
-        "local, `Dithering(7)`": _LOCAL,
+        "`PowerSGD(6, bits=8)`": {"compression": PowerSGD(6, bits=8)},
+        "local, `sync_every=30`, `Dithering(7)`": _LOCAL | {"sync_every": 30},
     },
 }
 _OUTERS = ((1.0, 0.0), (1.0, 0.5), (0.7, 0.7), (0.7, 0.9))  # Rates and momenta.
@@ -57,7 +58,9 @@ def train(me: Contestant, name: str, options: dict[str, Any], seed: int, steps: 
     model = task.network()
     if outer := options.pop("outer", None):
         options["outer_optimizer"] = keras.optimizers.SGD(*outer, nesterov=True)
-    rate = keras.optimizers.schedules.CosineDecay(task.rate, task.steps)
+    rate = keras.optimizers.schedules.CosineDecay(
+        0.0, task.steps - task.warm_up, warmup_target=task.rate, warmup_steps=task.warm_up
+    )
     optimizer = kps.DistributedOptimizer(keras.optimizers.Adam(rate), **options)
     model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
     marks = []

@@ -27,6 +27,7 @@ class Task(NamedTuple):
     data: Callable[[], tuple[Split, Split]]
     network: Callable[[], Any]
     steps: int
+    warm_up: int
     batch: int
     rate: float
     by_loss: bool
@@ -102,6 +103,7 @@ TASKS = {
         _images,
         image_network,
         1170,
+        0,
         64,
         0.004,
         False,
@@ -111,7 +113,8 @@ TASKS = {
         "A transformer on text: validation loss",
         _text,
         _transformer,
-        1000,
+        4000,
+        100,
         4,
         0.002,
         True,

@@ -88,15 +88,21 @@ class PowerSGD(Compressor):
 
     Args:
         rank: How thin they are, such as 4. An n x m matrix then takes rank * (n + m) values.
+        bits: Of each such value: 32, 16 (as in `BF16`) or 8 (as in `Dithering`). For equal bytes,
+            8 bits and four times the rank lose less.
     """
 
     rank: int
+    bits: int = 32
 
     def __post_init__(self) -> None:
         _check(self, "rank", self.rank, numbers.Integral, "a whole number from 1 to 1024", 1024)
+        if self.bits not in (32, 16, 8):
+            raise ValueError(f"PowerSGD's bits must be 32, 16 or 8, but is {self.bits!r}.")
 
     def _codec(self) -> Codec:
-        return Codec(Kind.LOW_RANK, float(self.rank))
+        factors = {16: BF16()._codec(), 8: Dithering(127)._codec()}.get(self.bits)
+        return Codec(Kind.LOW_RANK, float(self.rank), factors)
 
 
 def _check(owner: object, name: str, value: float, kind: type, wanted: str, most: int) -> None:

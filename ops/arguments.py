@@ -25,7 +25,8 @@ def text(request: Request, spec_of: Callable[[Tensor], Spec]) -> str:
             int(request.count is not None),
             int(request.room is not None),
             request.stream,
-            *request.codec,
+            request.codec.kind,
+            request.codec.parameter,
             len(request.tensors),
         ),
     ]

@@ -18,7 +18,7 @@ from kps.collectives.identity import ByIdentity
 from kps.collectives.request import IN_FULL, Request, Tensor
 from kps.collectives.tensors import label_of
 from kps.engine.arrays import Array
-from kps.engine.codecs import UNCOMPRESSED
+from kps.engine.codecs import UNCOMPRESSED, Codec, stream_named
 from kps.engine.library import Op
 
 
@@ -59,9 +59,11 @@ def phases(
         results = yield packing.requests
         return packing.unpack(results), results.done
 
-    def summed(title: str, tensors: list[Tensor]) -> Request:
-        labels = [f"PowerSGD's factor for {label_of(variables[i])}" for i in kept]
-        return Request(Op.SUM, tensors, title, options.name, labels=[*labels, "the count"])
+    def summed(title: str, tensors: list[Tensor], codec: Codec | None = None) -> Request:
+        labels = [*(f"PowerSGD's factor for {label_of(variables[i])}" for i in kept), "the count"]
+        request = Request(Op.SUM, tensors, title, options.name, labels=labels[: len(tensors)])
+        stream = stream_named(title, options.name, *(memory.shape for memory in kept.values()))
+        return dataclasses.replace(request, stream=stream, codec=codec) if codec else request
 
     sums = options.op == Op.SUM or count is IN_FULL
     weight = xp.reshape(backend.cast(1.0 if sums or count is None else count, "float32"), ())
@@ -72,20 +74,30 @@ def phases(
     residuals = {i: memory.residual.read() for i, memory in kept.items()}
     totals = {i: memory.total.read() for i, memory in kept.items()}
     # This factor only chooses directions, so the last total can stand in for the one to come.
+    guesses = {i: weight * own[i] + totals[i] * residuals[i] for i in kept}
     lefts = [
-        (weight * own[i] + totals[i] * residuals[i]) @ xp.transposed(memory.right.read())
-        for i, memory in kept.items()
+        xp.transposed(guesses[i] @ xp.transposed(memory.right.read())) for i, memory in kept.items()
     ]
+    # Neighbours in an exchange are rounded to one grid, so all factors must be of about one size.
+    rounding = options.codec.factors
+    peaks = [xp.amax(abs(guesses[i]), (0, 1)) if rounding else 0 * totals[i] for i in kept]
     beside = weight + 0 * totals[min(kept)]  # On the factors' device.
-    first = yield [*packing.requests, summed("left factors", [*lefts, beside])]
-    *lefts, total = first.tensors[-1]
+    first = yield [
+        *packing.requests,
+        summed("left factors", lefts, rounding),
+        summed("sizes of factors", [*peaks, beside]),
+    ]
+    *plain_results, lefts, (*peaks, total) = first.tensors
     share, total = (weight, total / total) if sums else (weight / total, total)
-    bases = dict(zip(kept, map(xp.orthonormal, lefts), strict=True))
+    bases = {i: xp.orthonormal(xp.transposed(left)) for i, left in zip(kept, lefts, strict=True)}
     parts = {i: share * own[i] + residuals[i] for i in kept}
     rights = {i: xp.transposed(bases[i]) @ parts[i] for i in kept}
-    second = yield [summed("right factors", list(rights.values()))]
+    units = {
+        i: peak / total + 1e-20 if rounding else 1 for i, peak in zip(kept, peaks, strict=True)
+    }
+    second = yield [summed("right factors", [rights[i] / units[i] for i in kept], rounding)]
 
-    joined = dict(zip(kept, second.tensors[0], strict=True))
+    joined = {i: right * units[i] for i, right in zip(kept, second.tensors[0], strict=True)}
     done = first.done & second.done
     # A step that is cancelled, or is skipped for an overflow, must leave no trace.
     arrived = [*(each for some in first.tensors for each in some), *joined.values()]
@@ -96,15 +108,19 @@ def phases(
         memory.total.write(xp.where(counts, total, totals[i]))
     products = [xp.reshape(bases[i] @ joined[i], tuple(variables[i].shape)) for i in kept]
     means = dict(zip(kept, scaled(backend, products, options.scale), strict=True))
-    means |= zip(rest, packing.unpack(first._replace(tensors=first.tensors[:-1])), strict=True)
+    means |= zip(rest, packing.unpack(first._replace(tensors=plain_results)), strict=True)
     return [means[i] for i in range(len(variables))], done
 
 
 def _start(xp: Algebra, right: Tensor, memory: _Memory) -> Tensor:
-    """For the next step. A row of zeros, as after a gradient of zeros, might stay so for ever."""
-    peaks = xp.reshape(xp.amax(abs(right), 1), (-1, 1))
-    is_lost = peaks < 1e-30
-    return xp.where(is_lost, xp.constant(memory.drawn, right), right / (peaks + 1e-37))
+    """For the next step. Its rows are of one length, such that the left factor's is about 1.
+
+    A row of zeros, as after a gradient of zeros, might stay so for ever.
+    """
+    lengths = xp.reshape(xp.sum(right * right, 1), (-1, 1)) ** 0.5
+    rows = xp.where(lengths < 1e-15, xp.constant(memory.drawn, right), right / (lengths + 1e-37))
+    longest = xp.amax(lengths, (0, 1))
+    return xp.where(longest < 1e-12, rows, rows / (longest + 1e-37))
 
 
 def _memory_for(

@@ -16,6 +16,7 @@ class Kind(IntEnum):
 class Codec(NamedTuple):
     kind: Kind = Kind.NONE
     parameter: float = 0.0
+    factors: "Codec | None" = None  # How those of `LOW_RANK` travel.
 
     @property
     def has_feedback(self) -> bool:

@@ -71,7 +71,8 @@ def request_for(
         argument,
         (CTensor * len(tensors))(*tensors),
         stream,
-        *codec,
+        codec.kind,
+        codec.parameter,
     )
 
 

@@ -61,6 +61,27 @@ def test_low_rank_on_uneven_batches(pool, mode):
     assert "PowerSGD's second exchange" in pool.logs[0] and "drifted" not in pool.logs[0]
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_factors_of_8_bits_carry_a_gradient_whose_rank_is_below_theirs(pool, mode):
+    x, y = (np.concatenate([each] * 4) for each in data(2 * BATCH, 600))
+
+    def change(options=None):
+        model, optimizer = models.mlp(0, width=600, features=600), keras.optimizers.SGD(1e-4)
+        before = model.get_weights()[0]
+        if options:
+            model.compile(kps.DistributedOptimizer(optimizer, **options), "mse", **MODES[mode])
+            Together().fit(model, x, y)
+        else:
+            model.compile(optimizer, "mse")
+            model.fit(x, y, 2 * BATCH, shuffle=False, verbose=0)
+        return [model.get_weights()[0] - before]
+
+    results = pool.run(lambda: change({"compression": PowerSGD(20, bits=8)}), transport="tcp")
+    models.assert_same_bits(results)
+    (found,), (expected,) = results[0], change()
+    assert 1e-3 < np.linalg.norm(found - expected) / np.linalg.norm(expected) < 0.03
+
+
 def test_low_rank_with_a_loss_scale_that_grows_and_a_step_that_overflows(pool):
     x, y = data(48, 24)
 

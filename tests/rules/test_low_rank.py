@@ -23,9 +23,9 @@ def gradients(rank, step, shapes=SHAPES):
     return [np.asarray(random.standard_normal(shape), "float32") for shape in shapes]
 
 
-def averager(rank=2, shapes=SHAPES):
+def averager(rank=2, shapes=SHAPES, bits=32):
     variables = [Variable(f"v{i}", np.zeros(shape)) for i, shape in enumerate(shapes)]
-    strategy = strategies.averaging(backend, Options(codec=codec_of(PowerSGD(rank))))
+    strategy = strategies.averaging(backend, Options(codec=codec_of(PowerSGD(rank, bits))))
     return lambda own, count=None: strategy.average(own, variables, count)[0]
 
 
@@ -62,10 +62,10 @@ def test_nothing_is_lost_when_the_counts_change_or_a_gradient_begins_as_zeros(pl
     np.testing.assert_allclose(plain_pool.run(train)[0], expected, atol=1e-3)
 
 
-@pytest.mark.parametrize("spoilt", [0, 2])
-def test_an_overflow_on_one_worker_reaches_all_and_leaves_no_trace(plain_pool, spoilt):
+@pytest.mark.parametrize(("spoilt", "bits"), [(0, 32), (2, 32), (0, 16)])
+def test_an_overflow_on_one_worker_reaches_all_and_leaves_no_trace(plain_pool, spoilt, bits):
     def train():
-        disturbed, calm = averager(), averager()
+        disturbed, calm = averager(bits=bits), averager(bits=bits)
         for average in (disturbed, calm):
             average(gradients(kps.rank(), 0))
         (own := gradients(kps.rank(), 1))[spoilt].flat[0] = [0, np.inf][kps.rank()]
@@ -76,19 +76,41 @@ def test_an_overflow_on_one_worker_reaches_all_and_leaves_no_trace(plain_pool, s
     assert all(disturbed == calm for disturbed, calm in plain_pool.run(train))
 
 
-def test_only_the_factors_travel(plain_pool):
+@pytest.mark.parametrize("bits", [32, 16, 8])
+def test_only_the_factors_travel(plain_pool, bits):
     def sent():
-        average, before = averager(4, shapes := [(1000, 1000)]), kps.stats()["bytes_sent"]
+        average, before = averager(32, shapes := [(1000, 1000)], bits), kps.stats()["bytes_sent"]
         average(gradients(kps.rank(), 0, shapes))
         return kps.stats()["bytes_sent"] - before
 
-    assert 0.9 < sum(plain_pool.run(sent, transport="tcp")) / 2 / (4 * 4 * 2000) < 1.2
+    assert 0.9 < sum(plain_pool.run(sent, transport="tcp")) / 2 / (32 * 2000 * bits / 8) < 1.2
+
+
+@pytest.mark.parametrize("bits", [16, 8])
+def test_rounded_factors_spare_a_small_gradient_beside_a_large_one(plain_pool, bits):
+    shapes, sizes = [(150, 130)] * 3, [1e3, 1e-7, 1.0]
+
+    def own(rank, step):
+        rows = zip(gradients(rank, step, shapes), sizes, strict=True)
+        return [matrix * size * (step < 3) for matrix, size in rows]
+
+    def train():
+        average = averager(30, shapes, bits)
+        return np.sum([average(own(kps.rank(), step)) for step in range(30)], 0)
+
+    first, second = plain_pool.run(train, transport="tcp")
+    assert first.tobytes() == second.tobytes()
+    expected = np.sum([own(rank, step) for rank in range(2) for step in range(3)], 0) / 2
+    for found, right in zip(first, expected, strict=True):
+        assert 1e-4 < np.linalg.norm(found - right) / np.linalg.norm(right) < 0.03
 
 
 def test_refusals(plain_pool):
     for rank, error in ((0, ValueError), (1.5, TypeError), ("4", TypeError), (True, TypeError)):
         with pytest.raises(error, match="PowerSGD's rank must be a whole number"):
             PowerSGD(rank)
+    with pytest.raises(ValueError, match="bits must be 32, 16 or 8, but is 4"):
+        PowerSGD(1, bits=4)
     with pytest.raises(ValueError, match="only for DistributedOptimizer"):
         kps.push_pull(np.ones((99, 99), "float32"), compression=PowerSGD(1))
     differing = lambda: averager(1 + kps.rank())(gradients(0, 0))  # noqa: E731
