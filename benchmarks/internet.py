@@ -31,7 +31,7 @@ _VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
     "text": {
         _PLAIN: {},
         "`PowerSGD(6, bits=8)`": {"compression": PowerSGD(6, bits=8)},
-        "local, `sync_every=30`, `Dithering(7)`": _LOCAL | {"sync_every": 30},
+        "local, `Dithering(7)`": _LOCAL,
     },
 }
 _OUTERS = ((1.0, 0.0), (1.0, 0.5), (0.7, 0.7), (0.7, 0.9))  # Rates and momenta.

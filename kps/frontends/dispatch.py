@@ -45,7 +45,7 @@ def DistributedOptimizer(
         sync_every: In local mode, the fastest host's steps between two exchanges. By default 50.
         outer_optimizer: In local mode, what applies the hosts' mean change as its gradient: a Keras
             or torch optimizer, of which only the class and settings count. By default SGD with a
-            rate of 1 and Nesterov momentum of 0.5.
+            rate and a Nesterov momentum of 0.7.
         name: Needed only where threads train several models at once.
 
     Returns:

@@ -7,7 +7,7 @@ import numpy as np
 
 from kps.engine.arrays import Array
 
-RATE, MOMENTUM = 1.0, 0.5
+RATE, MOMENTUM = 0.7, 0.7
 
 
 class Outer(Protocol):

@@ -9,7 +9,7 @@ from kps.training.strategies import SYNC_EVERY, Strategy
 _BEARABLE = 0.25
 _CODING_RATE = 0.5e9  # Bytes a second. Compressing for a faster link costs more than it saves.
 # Mildest first: by how much each cuts the bytes of a usual model, and its round trips.
-_COMPRESSORS = (("FP16()", 2, 2), ("Dithering(7)", 7.6, 2), ("PowerSGD(4)", 30, 2))
+_COMPRESSORS = (("FP16()", 2, 3), ("Dithering(7)", 7.6, 3), ("PowerSGD(6, bits=8)", 40, 4))
 _FOR_LOCAL, _FOR_LOCAL_CUTS = "compression=kps.compression.Dithering(7)", 7.6
 
 
@@ -45,7 +45,7 @@ def setting_for(step: Step, strategy: Strategy) -> str:
     for name, cuts, trips in _COMPRESSORS if is_plain else ():
         if trips * step.round_trip + wire / cuts <= budget:
             return f"compression=kps.compression.{name}"
-    flight = 2 * step.round_trip + wire / (_FOR_LOCAL_CUTS if strategy.is_exact else 1)
+    flight = 3 * step.round_trip + wire / (_FOR_LOCAL_CUTS if strategy.is_exact else 1)
     every = max(SYNC_EVERY, _rounded_up(2 * flight / max(step.compute, 1e-4)))
     return f'mode="local", sync_every={every}, {_FOR_LOCAL}'
 

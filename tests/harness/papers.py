@@ -26,7 +26,7 @@ def low_rank(rank, shapes):
     return lambda gradients: [f(gradient) for f, gradient in zip(each, gradients, strict=True)]
 
 
-def diloco(weights, rounds, train, rate=1.0, momentum=0.5, shares=None, compress=list):
+def diloco(weights, rounds, train, rate=0.7, momentum=0.7, shares=None, compress=list):
     """Algorithm 1 of Douillard et al. (2023). `train(weights)` gives each worker's new weights."""
     velocities = [np.zeros_like(each) for each in weights]
     for _ in range(rounds):

@@ -116,8 +116,8 @@ def test_fragments_take_turns_and_steps_made_meanwhile_are_kept(plain_pool):
         def merge():
             nonlocal shared, velocity, own, sent
             change = shared - sent.mean()
-            velocity = 0.5 * velocity + change
-            shared -= change + 0.5 * velocity
+            velocity = 0.7 * velocity + change
+            shared -= 0.7 * (change + 0.7 * velocity)
             own, sent = shared + own - sent, None
 
         for number in range(1, steps + 1):
@@ -204,7 +204,7 @@ def test_checkpoint_has_the_shared_model_and_the_outer_state(plain_pool, tmp_pat
     saved = np.load(next(Path(backup).glob("*.h5")))
     after_one = one_round_an_epoch([[part] for part in parts[:2]], 1)
     np.testing.assert_allclose(saved["arr_0"], after_one, rtol=1e-5)
-    np.testing.assert_allclose(saved["outer"][0, 0], after_one / 1.5, rtol=1e-5)
+    np.testing.assert_allclose(saved["outer"][0, 0], after_one / 1.7, rtol=1e-5)
 
     def resumed():
         def on_batch(*_):
@@ -260,9 +260,9 @@ def test_arguments(choices, cause):
         ((1, 0.4, 0.4, 0.001, 0, 4e8), "sync", ""),
         ((1, 0.3, 0.4, 0.001, 0), "sync", "compression=kps.compression.FP16()"),
         ((1, 1.0, 1.5, 0.001, 0), "sync", "compression=kps.compression.Dithering(7)"),
-        ((1, 5.0, 5.5, 0.001, 0), "sync", "compression=kps.compression.PowerSGD(4)"),
+        ((1, 5.0, 5.5, 0.001, 0), "sync", "compression=kps.compression.PowerSGD(6, bits=8)"),
         ((0.03, 0.2, 0.2, 0.1, 0), "sync", 'mode="local", sync_every=50, compression='),
-        ((0.011, 7.7, 7.7, 0.1, 0), "sync", 'mode="local", sync_every=220, compression='),
+        ((0.011, 7.7, 7.7, 0.1, 0), "sync", 'mode="local", sync_every=240, compression='),
         ((1, 0.5, 0, 0.1, 0.1), "local", ""),
         ((1, 0, 0, 0.1, 0.5), "local", "compression=kps.compression.Dithering(7), since"),
     ],
