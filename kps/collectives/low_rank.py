@@ -84,8 +84,8 @@ def phases(
     beside = weight + 0 * totals[min(kept)]  # On the factors' device.
     first = yield [
         *packing.requests,
-        summed("left factors", lefts, rounding),
-        summed("sizes of factors", [*peaks, beside]),
+        summed("PowerSGD's left factors", lefts, rounding),
+        summed("the sizes of PowerSGD's factors", [*peaks, beside]),
     ]
     *plain_results, lefts, (*peaks, total) = first.tensors
     share, total = (weight, total / total) if sums else (weight / total, total)
@@ -95,7 +95,9 @@ def phases(
     units = {
         i: peak / total + 1e-20 if rounding else 1 for i, peak in zip(kept, peaks, strict=True)
     }
-    second = yield [summed("right factors", [rights[i] / units[i] for i in kept], rounding)]
+    second = yield [
+        summed("PowerSGD's right factors", [rights[i] / units[i] for i in kept], rounding)
+    ]
 
     joined = {i: right * units[i] for i, right in zip(kept, second.tensors[0], strict=True)}
     done = first.done & second.done

@@ -6,8 +6,10 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from kps.engine.arrays import Array
+from kps.log import logger
 
 RATE, MOMENTUM = 0.7, 0.7
+_TINY_RATE = 0.05
 
 
 class Outer(Protocol):
@@ -28,6 +30,16 @@ class Recipe(NamedTuple):
 
     description: str
     make: Callable[[Sequence[Array]], Outer]
+
+
+def check_rate(kind: type, rate: object) -> None:
+    """SGD's usual rates, and so the frameworks' defaults, are for gradients."""
+    if kind.__name__ == "SGD" and isinstance(rate, float) and rate < _TINY_RATE:
+        logger.warning(
+            "The outer SGD has a rate of %.2g, so the shared model takes only that part of what "
+            "the workers learn. Its rate should be near 1.",
+            rate,
+        )
 
 
 class Nesterov:

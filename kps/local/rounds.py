@@ -29,7 +29,7 @@ _MOST_FRAGMENTS = 8
 _POLL_SECONDS = 0.005
 _ONE_HOST = (
     'mode="local" saves nothing here: all workers are on one host, and so make each step together. '
-    "To try it on one machine, set KPS_TRANSPORT=tcp."
+    "The outer optimizer still changes the result. To try it on one machine, set KPS_TRANSPORT=tcp."
 )
 _MIXED = (
     'Some of this model\'s optimizers have mode="local", but not all, or with other settings.\n  '

@@ -36,7 +36,8 @@ def setting_for(step: Step, strategy: Strategy) -> str:
         if step.late < _BEARABLE:
             return ""
         every = _rounded_up(1.5 * method.every / max(1 - step.late, 0.05))
-        change = f"sync_every={every}" if method.options.codec.kind else _FOR_LOCAL
+        is_too_often = method.every < SYNC_EVERY or method.options.codec.kind
+        change = f"sync_every={every}" if is_too_often else _FOR_LOCAL
         return f"{change}, since the exchanges fell behind in {step.late:.0%} of the steps"
     budget, is_plain = _BEARABLE * step.compute, strategy.is_exact and strategy.in_step
     if step.wait <= budget + step.size / _CODING_RATE:
@@ -47,7 +48,10 @@ def setting_for(step: Step, strategy: Strategy) -> str:
             return f"compression=kps.compression.{name}"
     flight = 3 * step.round_trip + wire / (_FOR_LOCAL_CUTS if strategy.is_exact else 1)
     every = max(SYNC_EVERY, _rounded_up(2 * flight / max(step.compute, 1e-4)))
-    return f'mode="local", sync_every={every}, {_FOR_LOCAL}'
+    return (
+        f'mode="local", sync_every={every}, {_FOR_LOCAL}, which costs some accuracy: a step '
+        f"takes {1e3 * step.compute:.1f} ms, and a round trip {1e3 * step.round_trip:.1f} ms"
+    )
 
 
 def _rounded_up(steps: float) -> int:

@@ -162,6 +162,15 @@ def test_local_with_two_workers_on_one_host_and_one_on_another(pool, mode):
     check(results, with_diloco(sites, 3, (2 * BATCH, BATCH), shares=[2, 1]))
 
 
+@pytest.mark.parametrize(("outer", "warns"), [("sgd", True), ("adam", False)])
+def test_an_outer_sgd_with_a_rate_for_gradients_is_named(pool, outer, warns):
+    def wrap():
+        kps.DistributedOptimizer(keras.optimizers.Adam(), mode="local", outer_optimizer=outer)
+
+    pool.run(wrap)
+    assert ("The outer SGD has a rate of 0.01" in pool.logs[0]) == warns
+
+
 def test_local_with_an_outer_optimizer_of_keras_and_low_rank(pool):
     x, y = data(24, 24)
 

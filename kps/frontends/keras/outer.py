@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from kps.engine.arrays import Array
-from kps.local.outer import Recipe
+from kps.local.outer import Recipe, check_rate
 
 
 def recipe_for(given: Any) -> Recipe:
@@ -20,6 +20,7 @@ def recipe_for(given: Any) -> Recipe:
             f"momentum=0.9, nesterov=True), but is {given!r}."
         )
     kind, config = type(optimizer), optimizer.get_config()
+    check_rate(kind, config.get("learning_rate"))
     told = {key: value for key, value in config.items() if key != "name" and value is not None}
     return Recipe(f"{kind.__name__} {told}", functools.partial(_Outer, kind, config))
 

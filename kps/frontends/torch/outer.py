@@ -9,7 +9,7 @@ import torch
 
 from kps.collectives.request import Tensor
 from kps.engine.arrays import Array
-from kps.local.outer import Recipe
+from kps.local.outer import Recipe, check_rate
 
 
 def recipe_for(optimizer: Any) -> Recipe:
@@ -17,6 +17,7 @@ def recipe_for(optimizer: Any) -> Recipe:
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"outer_optimizer must be an optimizer, but is {optimizer!r}.")
     kind, settings = type(optimizer), dict(optimizer.defaults)
+    check_rate(kind, settings.get("lr"))
     return Recipe(f"{kind.__name__} {settings}", functools.partial(_Outer, kind, settings))
 
 
