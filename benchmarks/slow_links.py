@@ -54,7 +54,7 @@ def codecs(names: Sequence[str]) -> list[Table]:
         for seed in range(8):
             began = time.monotonic()
             library.load().kps_round_trip(
-                *codec, values.ctypes.data, kept, values.size, seed, decoded.ctypes.data
+                *codec[:2], values.ctypes.data, kept, values.size, seed, decoded.ctypes.data
             )
             rates.append(values.nbytes / (time.monotonic() - began))
         table.add(f"`{name}`", summary(rates[1:], 1e9))

@@ -16,7 +16,7 @@ def round_trip(compressor, values, residual=None, seed=0):
     decoded = np.full_like(values, np.nan)
     kept = None if residual is None else residual.ctypes.data
     size = library.load().kps_round_trip(
-        *codec_of(compressor), values.ctypes.data, kept, values.size, seed, decoded.ctypes.data
+        *codec_of(compressor)[:2], values.ctypes.data, kept, values.size, seed, decoded.ctypes.data
     )
     return decoded, size
 
