@@ -105,6 +105,11 @@ def pytest_runtest_setup():
     set_heap_aside()
 
 
+def pytest_runtest_teardown():
+    if keras := sys.modules.get("keras"):  # Or a later test's oracle would compute in float16.
+        keras.mixed_precision.set_global_policy("float32")
+
+
 def pytest_sessionfinish():
     tasks.end_fork_server()
 

@@ -19,7 +19,8 @@ def say(kind, **fields):
 
 
 def said(task, kind):
-    lines = (json.loads(line[1:]) for line in task.output.splitlines() if line.startswith("@["))
+    *whole, _ = task.output.split("\n")  # The last may be on its way.
+    lines = (json.loads(line[1:]) for line in whole if line.startswith("@["))
     return [fields for theirs, fields in lines if theirs == kind]
 
 
