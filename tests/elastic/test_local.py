@@ -14,7 +14,8 @@ LOCAL = {"mode": "local", "batch": 1}
 )
 def test_survivors_keep_their_own_steps_and_a_newcomer_joins_in_mid_epoch(site, endless, apart):
     own = {"worker 0": {"step": {21: KILL}}, "worker 2": {"pause": 0.06}}
-    job = Job(site, 3, 1, options=endless | LOCAL, own=own, apart=apart)
+    options = endless | LOCAL | {"seed": 10}  # Some seeds start so well that the loss cannot halve.
+    job = Job(site, 3, 1, options=options, own=own, apart=apart)
     job["worker 0"].wait()
     job.wait_for("worker 1", "step", size=2)
     job.start("worker 0")
