@@ -98,6 +98,27 @@ def test_low_rank_with_a_loss_scale_that_grows_and_a_step_that_overflows(pool):
     check(pool.run(train), with_low_rank(x[kept], y[kept], 8))
 
 
+@pytest.mark.parametrize("bits", [32, 8])
+def test_low_rank_through_a_step_in_which_no_worker_has_anything_to_count(pool, bits):
+    x, y = data(24, 24)
+    x[8:16] = 0
+
+    def train(is_plain=False):
+        keras.utils.set_random_seed(0)
+        layers = [keras.layers.Masking(), keras.layers.Dense(40), keras.layers.Dense(1)]
+        model = keras.Sequential([keras.Input((1, 24)), *layers])
+        optimizer, arrays = keras.optimizers.SGD(0.01), (x[:, None], y[:, None])
+        if is_plain:
+            model.compile(optimizer, "mse")
+            model.fit(*arrays, 2 * BATCH, shuffle=False, verbose=0)
+        else:
+            model.compile(kps.DistributedOptimizer(optimizer, compression=PowerSGD(2, bits)), "mse")
+            Together().fit(model, *arrays)
+        return model.get_weights()
+
+    check(pool.run(train), train(is_plain=True))  # One output, so the gradients have rank 1.
+
+
 def test_low_rank_of_accumulated_gradients(pool):
     x, y = data(48, 24)
 
