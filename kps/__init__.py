@@ -11,6 +11,7 @@ from kps.version import VERSION
 if TYPE_CHECKING:
     from kps import callbacks, compression, layers
     from kps.collectives.objects import allgather_object, barrier, broadcast_object
+    from kps.collectives.scattering import alltoall, reducescatter
     from kps.collectives.tensors import allgather, broadcast, push_pull
     from kps.frontends.dispatch import DistributedOptimizer, broadcast_variables, shard
     from kps.frontends.keras.adapting import adapt
@@ -31,6 +32,7 @@ __all__ = [
     "adapt",
     "allgather",
     "allgather_object",
+    "alltoall",
     "barrier",
     "broadcast",
     "broadcast_object",
@@ -44,6 +46,7 @@ __all__ = [
     "local_size",
     "push_pull",
     "rank",
+    "reducescatter",
     "role",
     "shard",
     "shutdown",
@@ -59,12 +62,14 @@ _HOMES = {
     "adapt": "frontends.keras.adapting",
     "allgather": "collectives.tensors",
     "allgather_object": "collectives.objects",
+    "alltoall": "collectives.scattering",
     "barrier": "collectives.objects",
     "broadcast": "collectives.tensors",
     "broadcast_object": "collectives.objects",
     "broadcast_variables": "frontends.dispatch",
     "load_model": "frontends.keras.saving",
     "push_pull": "collectives.tensors",
+    "reducescatter": "collectives.scattering",
     "shard": "frontends.dispatch",
 }
 

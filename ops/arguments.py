@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from kps.collectives.backend import Spec
 from kps.collectives.request import Request, Tensor
-from kps.engine.library import DTYPES, Op
+from kps.engine.library import DTYPES, OPAQUE
 
 
 def operands(request: Request) -> list[Tensor]:
@@ -14,8 +14,7 @@ def operands(request: Request) -> list[Tensor]:
 def text(request: Request, spec_of: Callable[[Tensor], Spec]) -> str:
     """The text that Spec in csrc/shim.h reads."""
     specs = list(map(spec_of, request.tensors))
-    opaque = request.op in (Op.BROADCAST, Op.GATHER)
-    dtype = 0 if opaque else DTYPES[specs[-1].dtype]
+    dtype = 0 if request.op in OPAQUE else DTYPES[specs[-1].dtype]
     numbers = (int(request.op), dtype, request.priority, request.argument, int(request.rehearsal))
     lines = [
         request.name,

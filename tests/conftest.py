@@ -15,8 +15,8 @@ from harness.pool import Pool  # noqa: E402
 
 BACKEND = os.environ.get("KERAS_BACKEND", "tensorflow")
 # What needs JAX and PyTorch runs where TensorFlow is not installed: see `make test-backends`.
-collect_ignore = (
-    ["frameworks", "backends"] if BACKEND == "tensorflow" else ["keras_jobs/test_compat.py"]
+collect_ignore_glob = (
+    ["frameworks", "backends"] if BACKEND == "tensorflow" else ["keras_jobs/test_compat*.py"]
 )
 
 

@@ -64,12 +64,14 @@ class Cell(Protocol):
 
 
 class Algebra(Protocol):
-    """Arithmetic on the framework's device, beyond its operators. The first four are NumPy's."""
+    """Arithmetic on the framework's device, beyond its operators. The first six are NumPy's."""
 
     reshape: Callable[..., Tensor]
     where: Callable[..., Tensor]
     amax: Callable[..., Tensor]
     sum: Callable[..., Tensor]
+    prod: Callable[..., Tensor]
+    concatenate: Callable[..., Tensor]
 
     def transposed(self, matrix: Tensor) -> Tensor: ...
 
@@ -90,6 +92,12 @@ class Backend(Protocol):
     def autodiff(self) -> Autodiff | None: ...
 
     def is_tracing(self) -> bool: ...
+
+    def has_fixed_shapes(self) -> bool:
+        """Whether the shape of every result must be known now, as in XLA."""
+
+    def length(self, tensor: Tensor, /) -> Any:
+        """Its first dimension: a number or, if a trace does not know it yet, a tensor."""
 
     def claims(self, values: Sequence[Any]) -> bool: ...
 

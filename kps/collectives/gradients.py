@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -20,6 +20,14 @@ Phases = Generator[list[Request], Results, Averaged]
 
 # A smaller table travels whole, inside its bucket.
 _LEAST_SPARSE_BYTES = 256 << 10
+
+
+class Local(Protocol):
+    """Variables whose gradients stay on their worker."""
+
+    divides: bool  # Whether they are divided by the number of workers.
+
+    def __contains__(self, variable: object) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,7 @@ class Options:
     sparse_as_dense: bool = False
     weighs: bool = False
     in_place: bool = False
+    local: Local | None = None
 
 
 def rows_of(

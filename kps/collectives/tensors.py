@@ -45,14 +45,13 @@ def push_pull(
     Returns:
         The same nest: of arrays if it held no tensor and the call is eager, else of tensors.
     """
-    if op not in _REDUCTIONS:
-        raise ValueError(f"op must be one of {', '.join(map(repr, _REDUCTIONS))}, but is {op!r}.")
+    reduction = reduction_named(op)
     if (
         type(tensors) is np.ndarray
         and compression is None
         and not (is_tracing() or is_pretending())
     ):
-        result = reduce_plain(_REDUCTIONS[op], tensors, checked_name(name))
+        result = reduce_plain(reduction, tensors, checked_name(name))
         if result is not None:
             return result
     codec = codec_of(compression)
@@ -64,14 +63,11 @@ def push_pull(
             "DistributedOptimizer and DistributedGradientTape."
         )
     leaves, rebuild = flatten(tensors)
-    backend, leaves = _converted(leaves, "push_pull")
-    for dtype in (backend.spec(leaf).dtype for leaf in leaves):
-        if dtype not in DTYPES:
-            raise TypeError(f"push_pull takes {', '.join(DTYPES)}, but got {dtype}. Cast it first.")
-        if op == "mean" and "int" in dtype:
-            raise TypeError(f"{dtype} has no mean. Cast it to a float, or pass op='sum'.")
+    backend, leaves = converted(leaves, "push_pull")
+    for leaf in leaves:
+        check_dtype("push_pull", backend.spec(leaf).dtype, reduction)
     name, title = checked_name(name), _titled("push_pull", tensors)
-    return rebuild(_unboxed(_reduce(backend, leaves, _REDUCTIONS[op], name, title, codec)))
+    return rebuild(_unboxed(_reduce(backend, leaves, reduction, name, title, codec)))
 
 
 @not_rewritten
@@ -93,11 +89,11 @@ def broadcast_with(tensors: Any, root_rank: int, name: str | None, backward_op: 
     """`backward_op` combines the workers' gradients."""
     root, name = checked_root(root_rank), checked_name(name)
     leaves, rebuild = flatten(tensors)
-    backend, leaves = _converted(leaves, "broadcast")
+    backend, leaves = converted(leaves, "broadcast")
     own_title = _titled("broadcast", tensors)
 
     def send(values: list[Tensor], title: str = own_title) -> list[Tensor]:
-        return _run(backend, Request(Op.BROADCAST, values, title, name, root))
+        return run(backend, Request(Op.BROADCAST, values, title, name, root))
 
     def backward(upstream: list[Tensor]) -> list[Tensor]:
         assert backend.autodiff
@@ -111,7 +107,7 @@ def broadcast_with(tensors: Any, root_rank: int, name: str | None, backward_op: 
         kept = (backend.autodiff.zeros_unless(is_root, total) for total in totals)
         return [next(kept) if i in floats else None for i in range(len(upstream))]
 
-    return rebuild(_unboxed(_differentiably(backend, send, backward, leaves) if leaves else []))
+    return rebuild(_unboxed(differentiably(backend, send, backward, leaves) if leaves else []))
 
 
 @not_rewritten
@@ -127,7 +123,7 @@ def broadcast_variables(
         return
     groups = _in_groups(backend_for(listed), [v for v in listed if v.name != SEED_STATE]) or [[]]
     for number, group in enumerate(groups, 1):
-        backend, values = _converted(group or [np.zeros(0, "float32")], "broadcast_variables")
+        backend, values = converted(group or [np.zeros(0, "float32")], "broadcast_variables")
         title = "broadcast_variables" + (f" {number}/{len(groups)}" if len(groups) > 1 else "")
         request = Request(Op.BROADCAST, values, title, name, root, labels=[*map(label_of, group)])
         for variable, value in zip(group, backend.run([request]).tensors[0], strict=False):
@@ -152,18 +148,31 @@ def allgather(tensor: Any, *, name: str | None = None) -> Any:
 def allgather_with(tensor: Any, name: str | None, backward_op: Op) -> Any:
     """`backward_op` combines the workers' gradients."""
     name = checked_name(name)
-    backend, (own,) = _converted([tensor], "allgather")
+    backend, (own,) = converted([tensor], "allgather")
     own = own[None] if backend.spec(own).shape == () else own
 
     def gather(values: list[Tensor]) -> list[Tensor]:
-        return _run(backend, Request(Op.GATHER, values, "allgather", name))
+        return run(backend, Request(Op.GATHER, values, "allgather", name))
 
     def backward(upstream: list[Tensor]) -> list[Tensor]:
         assert backend.autodiff
         title = "the gradient of allgather"
         return [backend.autodiff.reduce_scatter(upstream[0], own, backward_op, title, name)]
 
-    return _differentiably(backend, gather, backward, [own])[0]
+    return differentiably(backend, gather, backward, [own])[0]
+
+
+def reduction_named(op: str) -> Op:
+    if op not in _REDUCTIONS:
+        raise ValueError(f"op must be one of {', '.join(map(repr, _REDUCTIONS))}, but is {op!r}.")
+    return _REDUCTIONS[op]
+
+
+def check_dtype(function: str, dtype: str, op: Op) -> None:
+    if dtype not in DTYPES:
+        raise TypeError(f"{function} takes {', '.join(DTYPES)}, but got {dtype}. Cast it first.")
+    if op == Op.MEAN and "int" in dtype:
+        raise TypeError(f"{dtype} has no mean. Cast it to a float, or pass op='sum'.")
 
 
 def crossings() -> int:
@@ -224,7 +233,7 @@ def _in_groups(backend: Backend, variables: Sequence[Any]) -> list[list[Any]]:
     return groups
 
 
-def _run(backend: Backend, request: Request) -> list[Tensor]:
+def run(backend: Backend, request: Request) -> list[Tensor]:
     if is_pretending():
         return [_thread.stand_in(request.op, tensor) for tensor in request.tensors]
     return backend.run([request]).tensors[0]
@@ -239,7 +248,7 @@ def _reduce(
         first = backend.spec(values[0])
         shapes = (str(value.shape) for value in values)
         stream = stream_named(title, name, *shapes) if codec.suits(first.dtype, first.size) else 0
-        return _run(backend, Request(op, values, title, name, stream=stream, codec=codec))
+        return run(backend, Request(op, values, title, name, stream=stream, codec=codec))
 
     def backward(upstream: list[Tensor]) -> list[Tensor]:
         # Each input reaches every worker's loss, so the gradient is the same exchange.
@@ -251,13 +260,13 @@ def _reduce(
     results, is_linear = list(leaves), op in (Op.SUM, Op.MEAN)
     for positions in kinds.values():
         own = [leaves[i] for i in positions]
-        reduced = _differentiably(backend, forward, backward, own) if is_linear else forward(own)
+        reduced = differentiably(backend, forward, backward, own) if is_linear else forward(own)
         for i, result in zip(positions, reduced, strict=True):
             results[i] = result
     return results
 
 
-def _differentiably(
+def differentiably(
     backend: Backend, forward: Callable[..., Any], backward: Callable[..., Any], inputs: list[Any]
 ) -> list[Tensor]:
     autodiff = None if session.current().alone or is_pretending() else backend.autodiff
@@ -267,7 +276,7 @@ def _differentiably(
     return autodiff.with_gradient(forward, backward, inputs)
 
 
-def _converted(values: Sequence[Any], function: str) -> tuple[Backend, list[Tensor]]:
+def converted(values: Sequence[Any], function: str) -> tuple[Backend, list[Tensor]]:
     backend = backend_for(values)
     tensors = list(map(backend.convert, values))
     for value, tensor in zip(values, tensors, strict=True):

@@ -8,10 +8,11 @@ import tensorflow as tf
 from kps import callbacks
 from kps.collectives import tensors as collectives
 from kps.collectives.gradients import Options
+from kps.compat._reduction import Reduction
 from kps.compat._shared import Compression, compressor, refuse
 from kps.engine.codecs import codec_of
 from kps.errors import ConfigError
-from kps.frontends.keras import saving, tape
+from kps.frontends.keras import local_variables, saving, tape
 from kps.frontends.keras.optimizer import distribute
 from kps.frontends.keras.replica import replica_of
 from kps.runtime import session
@@ -23,24 +24,25 @@ def distributed_tape(plain: Any, options: Options) -> tape.DistributedGradientTa
     return wrapped
 
 
-def reduce(tensor: Any, op: str, compression: object, name: str | None) -> Any:
-    if isinstance(tensor, tf.IndexedSlices):
-        if op not in ("mean", "sum"):
-            raise refuse("op", op, "Sparse tensors can only be summed or averaged.")
-        values, indices = (
-            collectives.allgather(t, name=name) for t in (tensor.values, tensor.indices)
-        )
-        if op == "mean":
-            size = session.size()
-            values = values / size if values.dtype.is_floating else values // size
-        return tf.IndexedSlices(values, indices, tensor.dense_shape)
-    tensor = tf.convert_to_tensor(tensor)
-    chosen = compressor(compression)
-    if not tensor.dtype.is_floating:
-        whole = collectives.push_pull(tensor, op="sum" if op == "mean" else op, name=name)
-        return whole // session.size() if op == "mean" else whole
-    chosen = chosen if op in ("mean", "sum") else None
-    return collectives.push_pull(tensor, op=op, compression=chosen, name=name)
+def reduce(given: Iterable[Any], how: Reduction, name: str | None) -> list[Any]:
+    """Some may be sparse."""
+    listed = [t if isinstance(t, tf.IndexedSlices) else tf.convert_to_tensor(t) for t in given]
+    dense = iter(how.allreduce([t for t in listed if not isinstance(t, tf.IndexedSlices)], name))
+    return [
+        _sparse(t, how, name) if isinstance(t, tf.IndexedSlices) else next(dense) for t in listed
+    ]
+
+
+def _sparse(tensor: Any, how: Reduction, name: str | None) -> Any:
+    if how.op not in ("mean", "sum"):
+        raise refuse("op", how.op, "Sparse tensors can only be summed or averaged.")
+    values, indices = (collectives.allgather(t, name=name) for t in (tensor.values, tensor.indices))
+    if (factor := how.prescale * how.postscale) != 1:
+        values = tf.scalar_mul(factor, values)
+    if how.op == "mean":
+        size = session.size()
+        values = values / size if values.dtype.is_floating else values // size
+    return tf.IndexedSlices(values, indices, tensor.dense_shape)
 
 
 def load_model(
@@ -66,8 +68,15 @@ def broadcast_global_variables(root_rank: int) -> None:
 
 # `device` only said where the exchange should run, which kps decides itself.
 class BroadcastGlobalVariablesCallback(callbacks.BroadcastGlobalVariablesCallback):
-    def __init__(self, root_rank: int, device: str = "") -> None:
+    def __init__(
+        self, root_rank: int, device: str = "", local_variables: Iterable[Any] | None = None
+    ) -> None:
         super().__init__(root_rank)
+        for variable in local_variables or ():
+            self.register_local_var(variable)
+
+    def register_local_var(self, var: Any) -> None:
+        local_variables.set_apart(var)
 
 
 class MetricAverageCallback(callbacks.MetricAverageCallback):

@@ -18,7 +18,7 @@ class ReduceOp(enum.Enum):
     Min = "min"
     Max = "max"
     Adasum = "Adasum"
-    Product = "Product"
+    Product = "product"
 
 
 class Compression(enum.Enum):
@@ -42,7 +42,7 @@ def compressor(compression: object) -> Compressor | None:
     return None if compression is Compression.none else FP16()
 
 
-def chosen_op(op: object, average: bool | None, allowed: str = "mean sum min max") -> str:
+def chosen_op(op: object, average: bool | None, allowed: str = "mean sum min max product") -> str:
     if op is None:
         return "sum" if average is not None and not average else "mean"
     if average is not None:

@@ -5,13 +5,10 @@ from typing import Any
 
 import torch
 
-from kps.collectives import tensors
 from kps.collectives.gradients import Options
 from kps.collectives.request import Tensor
-from kps.compat import _shared
 from kps.frontends.torch import optimizer as _optimizer
 from kps.frontends.torch.variables import broadcast_variables
-from kps.runtime import session
 
 Named = Iterable[tuple[str, Tensor]] | None
 
@@ -26,15 +23,6 @@ def distribute(
         raise ValueError("named_parameters must hold pairs, as model.named_parameters() does.")
     choices = ("sync", None, overlap)
     return _optimizer.distribute(optimizer, options, *choices, names=names, passes=passes)
-
-
-def reduce(tensor: Tensor, op: str, compression: object, name: str | None) -> Tensor:
-    chosen = _shared.compressor(compression)
-    if not tensor.is_floating_point():
-        whole = tensors.push_pull(tensor, op="sum" if op == "mean" else op, name=name)
-        return whole // session.size() if op == "mean" else whole
-    chosen = chosen if op in ("mean", "sum") else None
-    return tensors.push_pull(tensor, op=op, compression=chosen, name=name)
 
 
 def overwritten(tensor: Tensor, value: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from kps.engine.engine import Engine
 from kps.engine.exchange import Buffer, Exchange
-from kps.engine.library import CRequest, Op, Outcome
+from kps.engine.library import GATHERS, CRequest, Op, Outcome
 
 Array = NDArray[Any]
 _DONE = int(Outcome.DONE)
@@ -38,7 +38,7 @@ class ArrayExchange(Exchange):
         outputs: Sequence[Array] | None = None,
         **options: Any,
     ) -> None:
-        self._gathers = op in (Op.GATHER, Op.BARRIER)
+        self._gathers = op in GATHERS
         inputs = [np.require(array, requirements=("C", "A")) for array in arrays]
         # A gather's are never written.
         self._outputs = inputs if self._gathers else list(outputs or map(np.empty_like, inputs))
@@ -53,7 +53,7 @@ class ArrayExchange(Exchange):
         with self:
             if not self._gathers:
                 return dict(enumerate(self._outputs))
-            (source, counts), like, parts = self.gathered(), self._outputs[0], {}
+            (source, counts), like, parts = self.gathered(), self._outputs[-1], {}
             for rank, rows in counts.items():
                 part = parts[rank] = np.empty((rows, *like.shape[1:]), like.dtype)
                 ctypes.memmove(part.ctypes.data, source, part.nbytes)

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 from kps.engine.codecs import UNCOMPRESSED, Codec
 from kps.engine.engine import SIGNAL_SECONDS, Engine, to_exception
-from kps.engine.library import DTYPES, CError, CRequest, CTensor, Op, Outcome
+from kps.engine.library import DTYPES, OPAQUE, CError, CRequest, CTensor, Op, Outcome
 
-_OPAQUE = (Op.BROADCAST, Op.GATHER, Op.BARRIER)
 _PENDING, _DONE = Outcome.PENDING, Outcome.DONE  # An enum's members are slow to look up.
 
 
@@ -65,7 +64,7 @@ def request_for(
         name.encode(),
         title.encode(),
         op,
-        0 if op in _OPAQUE else DTYPES[buffers[-1].dtype],
+        0 if op in OPAQUE else DTYPES[buffers[-1].dtype],
         priority,
         len(tensors),
         argument,

@@ -15,7 +15,7 @@ LIBRARY = Path(__file__).parent / "_engine.abi3.so"
 # kps_dtype by NumPy's name. Every other type travels as plain bytes, which is 0.
 DTYPES = {"float16": 1, "bfloat16": 2, "float32": 3, "float64": 4, "int32": 5, "int64": 6}
 GPU_ROOM = 4096
-FIRST_PRESENT, POLL = -1, -2  # Arguments of a broadcast, and of a gather.
+FIRST_PRESENT, POLL, SCATTER = -1, -2, -3  # Arguments of a broadcast, a gather and a reduction.
 
 
 class State(IntEnum):
@@ -27,11 +27,16 @@ class Outcome(IntEnum):
 
 
 class Op(IntEnum):
-    SUM, MEAN, MIN, MAX, BROADCAST, GATHER, ROWS, BARRIER, ALIKE, UPDATE, PULL = range(11)
+    SUM, MEAN, MIN, MAX, BROADCAST, GATHER, ROWS, ALLTOALL, ALLTOALLV = range(9)
+    BARRIER, ALIKE, UPDATE, PULL = range(9, 13)
+
+
+OPAQUE = (Op.BROADCAST, Op.GATHER, Op.ALLTOALL, Op.ALLTOALLV, Op.BARRIER)  # They take any dtype.
+GATHERS = (Op.GATHER, Op.ROWS, Op.ALLTOALLV, Op.BARRIER)  # The engine holds their results.
 
 
 class Absence(IntEnum):
-    GO_ON, CANCEL, FORBID = range(3)
+    GO_ON, CANCEL, FORBID, AS_ZEROS = range(4)
 
 
 def fields(**types: Any) -> list[tuple[str, Any]]:

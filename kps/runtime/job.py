@@ -62,6 +62,7 @@ class Job:
 
     Attributes:
         id: The same on all its tasks, in every generation. Empty if there are no others.
+        places: By rank, each worker's number on its machine, and how many that has.
         presence: Only where membership may change.
         replay: Likewise, and only on a worker.
         forked: Whether this is a child process of the member, forked or not.
@@ -78,6 +79,7 @@ class Job:
         self.serves = self.role in SERVING_TYPES
         self.id, self.name = "", cluster.me.name
         self.rank, self.size, self.local_rank, self.local_size = 0, 1, 0, 1
+        self.places = [(0, 1)]
         self.failure_raised = False
         self.forked = self.has_gpus = False
         self.termination = Termination()
@@ -259,6 +261,7 @@ class Job:
         self._monitor.follow(self.engine, plan)
         self.name, self.rank, self.size = plan.peers[plan.me].name, plan.me, plan.workers
         self.generation, self.failure_raised = formed.generation, False
+        self.places = list(planning.local_places(formed).values())
         for follow in self.on_change:
             follow()
         return plan

@@ -42,7 +42,7 @@ struct Spec {
   }
 
   // Whether the result has the input's size, so that the caller supplies its memory.
-  bool same_size() const { return op != KPS_GATHER && op != KPS_ROWS; }
+  bool same_size() const { return op != KPS_GATHER && op != KPS_ROWS && op != KPS_ALLTOALLV; }
 
   kps_tensor describe(size_t i, const void* input, void* output, uint64_t bytes,
                       const int64_t* shape, int dimensions) const {

@@ -8,6 +8,7 @@ from kps.engine.arrays import Array
 from kps.ops.jax.internals import outside_traces
 
 reshape, where, amax, sum, transposed = jnp.reshape, jnp.where, jnp.amax, jnp.sum, jnp.transpose
+prod, concatenate = jnp.prod, jnp.concatenate
 
 
 class _Cell:

@@ -15,6 +15,7 @@ from kps.ops.numpy import backend as _numpy
 
 start, wait, run = exchange.start, exchange.wait, exchange.run
 is_tracing, fingerprint = internals.is_tracing, _numpy.fingerprint
+has_fixed_shapes, length = internals.is_tracing, len
 autodiff: Autodiff = _autodiff
 
 

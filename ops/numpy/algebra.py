@@ -8,6 +8,7 @@ import numpy as np
 from kps.engine.arrays import Array
 
 reshape, where, amax, sum, transposed = np.reshape, np.where, np.amax, np.sum, np.transpose
+prod, concatenate = np.prod, np.concatenate
 
 
 @dataclasses.dataclass

@@ -22,6 +22,9 @@ def is_tracing() -> bool:
     return False
 
 
+has_fixed_shapes, length = is_tracing, len
+
+
 def claims(values: Sequence[Any]) -> bool:
     return True
 
@@ -75,9 +78,14 @@ def start(requests: Sequence[Request]) -> list[ArrayExchange]:
 def wait(requests: Sequence[Request], handles: Sequence[ArrayExchange]) -> Results:
     with session.current().explaining(KpsError):
         results = [list(handle.result().values()) for handle in handles]
-    pairs = zip(requests, results, strict=True)
-    tensors = [[np.concatenate(own)] if r.op == Op.GATHER else own for r, own in pairs]
+    tensors = list(map(_joined, requests, results))
     return Results(tensors, not any(handle.was_cancelled for handle in handles))
+
+
+def _joined(request: Request, parts: list[Array]) -> list[Array]:
+    if request.op == Op.ALLTOALLV:
+        return [np.array(list(map(len, parts)), "int32"), np.concatenate(parts)]
+    return [np.concatenate(parts)] if request.op == Op.GATHER else parts
 
 
 def run(requests: Sequence[Request]) -> Results:

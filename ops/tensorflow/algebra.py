@@ -7,7 +7,7 @@ from kps.collectives.request import Tensor
 from kps.engine.arrays import Array
 
 reshape, where, amax, sum = tf.reshape, tf.where, tf.reduce_max, tf.reduce_sum
-transposed = tf.transpose
+prod, concatenate, transposed = tf.reduce_prod, tf.concat, tf.transpose
 
 
 class _Cell:

@@ -15,6 +15,7 @@ from kps.ops.tensorflow import exchange, gathering, specs, xla
 from kps.runtime import session
 
 start, wait, spec = exchange.start, exchange.wait, specs.of
+has_fixed_shapes = xla.is_tracing
 autodiff: Autodiff = _autodiff
 
 
@@ -35,6 +36,11 @@ def convert(value: Any) -> Tensor | None:
         return None
     tensor = tf.convert_to_tensor(value)
     return None if tensor.dtype in (tf.string, tf.resource, tf.variant) else tensor
+
+
+def length(tensor: Tensor) -> Tensor:
+    known = (spec(tensor).shape or [None])[0]
+    return tf.shape(tensor)[0] if known is None else known
 
 
 def cast(value: Any, dtype: str, like: Any = None) -> Tensor:

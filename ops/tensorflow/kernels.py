@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from kps.collectives.request import Request, Results, Tensor
-from kps.engine.library import Op
+from kps.engine.library import GATHERS
 from kps.ops import arguments
 from kps.ops.tensorflow import control_dependencies, devices, loader, order, specs
 
@@ -34,7 +34,7 @@ def wait(requests: Sequence[Request], handles: Sequence[Tensor]) -> Results:
             done, results = _op(request, "wait")(handle, T=[t.dtype for t in request.tensors])
         if not tf.executing_eagerly():
             for result, given in zip(results, request.tensors, strict=True):
-                grows = request.op in (Op.GATHER, Op.ROWS) and given.shape.rank is not None
+                grows = request.op in GATHERS and given.shape.rank is not None
                 result.set_shape([None, *given.shape[1:]] if grows else given.shape)
         tensors.append(list(results))
         flags.append(done)

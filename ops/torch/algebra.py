@@ -7,6 +7,7 @@ from kps.engine.arrays import Array
 from kps.ops.numpy.algebra import Held
 
 reshape, where, amax, sum, transposed = torch.reshape, torch.where, torch.amax, torch.sum, torch.t
+prod, concatenate = torch.prod, torch.cat
 
 
 class _Cell(Held):

@@ -15,6 +15,7 @@ from kps.ops.torch import autodiff as _autodiff
 from kps.ops.torch import exchange, started
 
 flatten, run_if, is_tracing = _numpy.flatten, _numpy.run_if, _numpy.is_tracing
+has_fixed_shapes, length = _numpy.has_fixed_shapes, len
 start, wait, run = exchange.start, exchange.wait, exchange.run
 autodiff: Autodiff = _autodiff
 

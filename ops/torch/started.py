@@ -8,7 +8,7 @@ import torch
 
 from kps.collectives.request import Request, Results, Tensor
 from kps.engine.exchange import Buffer, Exchange, OnGpu
-from kps.engine.library import GPU_ROOM, Op
+from kps.engine.library import GATHERS, GPU_ROOM, Op
 from kps.errors import KpsError
 from kps.ops.torch import devices
 from kps.runtime import session
@@ -20,7 +20,7 @@ class TensorExchange(Exchange):
     def __init__(self, request: Request) -> None:
         self._request, gpu = request, None
         inputs = [_plain(each, request.on_gpu) for each in request.tensors]
-        keeps = request.in_place or request.op in (Op.GATHER, Op.ROWS)  # Those two never write.
+        keeps = request.in_place or request.op in GATHERS  # Those never write.
         self._outputs = inputs if keeps else list(map(torch.empty_like, inputs))
         buffers = [
             Buffer((a, b), a.data_ptr(), b.data_ptr(), a.nbytes, name_of(a.dtype), a.shape)
@@ -39,9 +39,10 @@ class TensorExchange(Exchange):
             if request.on_gpu:
                 self.collect(devices.stream())
                 devices.used_on_stream([self._room, *outputs])
-            elif request.op == Op.GATHER:
+            elif request.op in (Op.GATHER, Op.ALLTOALLV):
                 address, counts = self.gathered()
-                outputs = [_copied(address, sum(counts.values()), outputs[0])]
+                splits = [each.new_tensor([*counts.values()]) for each in outputs[:-1]]
+                outputs = [*splits, _copied(address, sum(counts.values()), outputs[-1])]
             elif request.op == Op.ROWS:
                 count, *addresses = self.rows()
                 outputs = [_copied(a, count, t) for a, t in zip(addresses, outputs, strict=True)]

@@ -160,6 +160,33 @@ TEST_CASE("gathers join parts of any size") {
   }
 }
 
+TEST_CASE("an all-to-all in place, and a scattered sum, give each worker its own part") {
+  for (const Layout& layout : kLayouts) {
+    for (const int part : {3, 100'003}) {
+      Job job(layout);
+      std::deque<Call> swaps, sums;
+      for (int rank = 0; rank < job.workers; ++rank) {
+        const Floats own = ramp(part * job.workers, rank + 1);
+        swaps.emplace_back(job.engines[rank], KPS_ALLTOALL, own);
+        sums.emplace_back(job.engines[rank], KPS_SUM, own, "", KPS_SCATTER);
+      }
+      const auto part_of = [&](const Floats& whole, int rank) {
+        return Floats(whole.begin() + rank * part, whole.begin() + (rank + 1) * part);
+      };
+      const Floats total = ramp(part * job.workers, job.workers * (job.workers + 1) / 2);
+      for (int rank = 0; rank < job.workers; ++rank) {
+        REQUIRE((swaps[rank].wait() == KPS_DONE && sums[rank].wait() == KPS_DONE));
+        CHECK(part_of(sums[rank].values, rank) == part_of(total, rank));
+        for (int from = 0; from < job.workers; ++from) {
+          CHECK(part_of(swaps[rank].values, from) ==
+                part_of(ramp(part * job.workers, from + 1), rank));
+        }
+      }
+      job.finish();
+    }
+  }
+}
+
 TEST_CASE("rows are averaged, whether they travel as rows or as their table") {
   for (int64_t table_rows : {1'000'000, 3000}) {
     Job job(kLayouts[3]);

@@ -108,3 +108,32 @@ def test_python_numbers_ordered_dicts_and_vmap_in_jax(pool):
         return float(jax.grad(kps.push_pull)(1.0)), float(means["a"]), float(means["b"])
 
     assert pool.run(exchange) == [(1, 1, 2)] * 2
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_alltoall_and_reducescatter_with_their_gradients(pool, way):
+    x = np.arange(3 * 6, dtype="float32").reshape(3, 6, 1)
+
+    def run():
+        (make, wrap), rank = WAYS[way], kps.rank()
+
+        def loss(own):
+            swapped, part = kps.alltoall(own), kps.reducescatter(own[:4], op="sum")
+            return (swapped * make(-x[rank])).sum() + part.sum() * (rank + 1), (swapped, part)
+
+        if way == "torch":
+            total, results = loss(own := torch.tensor(x[rank], requires_grad=True))
+            total.backward()
+            gradient, results = own.grad, [each.detach() for each in results]
+        else:
+            gradient, results = wrap(jax.grad(loss, has_aux=True))(make(x[rank]))
+        uneven = kps.alltoall(make(x[rank]), [0, 1, 5])
+        return list(map(np.asarray, [*results, gradient, uneven]))
+
+    swapped = x.reshape(3, 3, 2).transpose(1, 0, 2).reshape(x.shape)
+    for rank, results in enumerate(pool.run(run, 3)):
+        part = np.array_split(x.sum(0)[:4], 3)[rank]
+        gradient = np.c_[[1, 1, 2, 3, 0, 0]] - swapped[rank]
+        uneven = np.split(x, [0, 1], axis=1)[rank].reshape(-1, 1)
+        for result, right in zip(results, [swapped[rank], part, gradient, uneven], strict=True):
+            np.testing.assert_array_equal(result, right)

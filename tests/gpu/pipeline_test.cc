@@ -99,15 +99,44 @@ uint64_t bytes_sent(const Worker& worker) {
   return stats.bytes_sent;
 }
 
-void barrier(Worker& worker) {
+void barrier(Worker& worker, int absence = KPS_GO_ON) {
   const int64_t length = 0;
   const kps_tensor nothing{nullptr, nullptr, 0, "uint8", &length, 1, "", ""};
   kps_request request{};
   request.name = request.title = "barrier";
   request.op = KPS_BARRIER;
+  request.argument = absence;
   request.tensor_count = 1;
   request.tensors = &nothing;
   REQUIRE(kps_wait(kps_start(worker.engine, &request), kPatience) == KPS_DONE);
+}
+
+constexpr int64_t kPart = 300'007;
+
+// The result for one tensor, in which each worker's part holds 10 times its rank plus the sender's.
+const float* exchange_parts(Worker& worker, int op, int64_t argument = 0) {
+  const int64_t count = kPart * worker.size;
+  float* const values = worker.pinned(count);
+  for (int64_t i = 0; i < count; ++i) values[i] = i / kPart * 10 + worker.rank;
+  void* const data = worker.allocate(4 * count);
+  worker.copy(data, values, 4 * count);
+  const kps_tensor tensor{data, nullptr, uint64_t(4 * count), "float32", &count, 1, "", ""};
+  const kps_request request{"", "parts", op, KPS_FLOAT32, 0, 1, argument, &tensor, 0, 0, 0};
+  worker.collect(kps_gpu_start(worker.engine, &request, worker.allocate(4 * count + KPS_GPU_ROOM),
+                               worker.stream, false),
+                 data, count);
+  worker.copy(values, data, 4 * count);
+  worker.finish();
+  return values;
+}
+
+void scatter_and_join(Worker& worker) {
+  const float* const swapped = exchange_parts(worker, KPS_ALLTOALL);
+  const float* const summed = exchange_parts(worker, KPS_SUM, KPS_SCATTER) + worker.rank * kPart;
+  for (int64_t i = 0; i < 4 * kPart; ++i) REQUIRE(swapped[i] == 10 * worker.rank + i / kPart);
+  for (int64_t i = 0; i < kPart; ++i) REQUIRE(summed[i] == 40 * worker.rank + 6);
+  if (worker.rank < 2) REQUIRE(exchange_parts(worker, KPS_MEAN)[kPart] == (10 + 11) / 4.0);
+  barrier(worker, KPS_AS_ZEROS);
 }
 
 int occurrences(const std::string& log, const std::string& part) {
@@ -192,6 +221,8 @@ const std::vector<Case> kCases = {
        barrier(worker);
        exchange_round(worker, 2, 4);
      }},
+    {"each gets its own part, and a host that has joined counts as zeros", kTwoHosts,
+     scatter_and_join},
     {"workers share a GPU", {{0, 0}, {0, 0}}, train, succeeds("share a GPU")},
     {"there is no NCCL", kOneHost, train, succeeds("has no NCCL"), false, "libabsent.so"},
     {"a lost peer ends a wait in NCCL", kOneHost,

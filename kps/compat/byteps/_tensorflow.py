@@ -9,6 +9,7 @@ from kps import callbacks as _callbacks
 from kps.collectives import tensors as _collectives
 from kps.compat import _keras, _shared
 from kps.compat._keras import broadcast_global_variables, load_model
+from kps.compat._reduction import Reduction
 from kps.compat._shared import Compression
 from kps.frontends.keras import spreading as _spreading
 from kps.frontends.keras.optimizer import distribute
@@ -93,7 +94,7 @@ def push_pull(
             enable_async,
             "For asynchronous training, set BYTEPS_ENABLE_ASYNC=1 and use DistributedOptimizer.",
         )
-    return _keras.reduce(tensor, _shared.chosen_op(op, average), compression, name)
+    return _keras.reduce([tensor], Reduction(_shared.chosen_op(op, average), compression), name)[0]
 
 
 def broadcast(tensor: Any, root_rank: int, scope: str = "", name: str | None = None) -> Any:

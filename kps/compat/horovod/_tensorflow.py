@@ -1,6 +1,10 @@
-"""Horovod's names for TensorFlow and Keras."""
+"""Horovod's names for TensorFlow and Keras.
 
-from collections.abc import Iterable
+Devices and name scopes steer how Horovod gets a result, and do not change it.
+"""
+
+import functools
+from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any
 
@@ -8,17 +12,25 @@ import tensorflow as tf
 
 from kps import callbacks as _callbacks
 from kps import layers as _layers
+from kps.collectives import scattering as _scattering
 from kps.collectives import tensors as _collectives
 from kps.collectives.objects import allgather_object, broadcast_object
 from kps.compat import _keras, _shared
 from kps.compat._keras import broadcast_global_variables, load_model
+from kps.compat._reduction import Reduction
 from kps.compat._shared import Compression
 from kps.compat.horovod import _job
+from kps.compat.horovod._gradients import (
+    DistributedGradientTape,
+    DistributedOptimizer,
+    PartialDistributedGradientTape,
+    PartialDistributedOptimizer,
+)
 from kps.compat.horovod._job import *  # noqa: F403
 from kps.compat.horovod._job import Average, global_process_set, require_whole_job
 from kps.engine.library import Op
 from kps.frontends.keras import spreading as _spreading
-from kps.frontends.keras.optimizer import distribute, innermost
+from kps.frontends.tensorflow import ranks as _ranks
 
 SyncBatchNormalization = _layers.SyncBatchNormalization
 
@@ -27,71 +39,31 @@ __all__ = [
     "Compression",
     "DistributedGradientTape",
     "DistributedOptimizer",
+    "PartialDistributedGradientTape",
+    "PartialDistributedOptimizer",
     "SyncBatchNormalization",
     "allgather",
     "allgather_object",
     "allreduce",
+    "alltoall",
     "broadcast",
+    "broadcast_",
     "broadcast_global_variables",
     "broadcast_object",
+    "broadcast_object_fn",
     "broadcast_variables",
     "callbacks",
+    "grouped_allgather",
     "grouped_allreduce",
+    "grouped_reducescatter",
     "load_model",
+    "local_rank_op",
+    "local_size_op",
+    "process_set_included_op",
+    "rank_op",
+    "reducescatter",
+    "size_op",
 ]
-
-
-# Devices, groups and the predivide factor steer how Horovod gets a result, and do not change it.
-def DistributedOptimizer(
-    optimizer: Any,
-    name: str | None = None,
-    *,
-    use_locking: bool = False,
-    device_dense: str = "",
-    device_sparse: str = "",
-    compression: object = Compression.none,
-    sparse_as_dense: bool = False,
-    gradient_predivide_factor: float = 1.0,
-    op: object = Average,
-    backward_passes_per_step: int = 1,
-    average_aggregated_gradients: bool = False,
-    num_groups: int = 0,
-    groups: Any = None,
-    process_set: object = global_process_set,
-    scale_local_gradients: bool = True,
-) -> Any:
-    require_whole_job(process_set)
-    if use_locking:
-        raise _shared.refuse("use_locking", use_locking, "Keras 3 optimizers do not lock.")
-    passes, inner = backward_passes_per_step, innermost(optimizer)
-    if passes < 1:
-        raise ValueError(f"backward_passes_per_step must be 1 or more, but is {passes}.")
-    scale = 1 if average_aggregated_gradients else passes
-    options = _shared.gradient_options(compression, sparse_as_dense, op, scale)
-    if passes > 1:
-        if inner.built or inner.gradient_accumulation_steps:
-            advice = "The optimizer must be new, and have no gradient_accumulation_steps."
-            raise _shared.refuse("backward_passes_per_step", passes, advice)
-        inner.gradient_accumulation_steps = passes
-    return distribute(optimizer, options)
-
-
-def DistributedGradientTape(
-    gradtape: Any,
-    device_dense: str = "",
-    device_sparse: str = "",
-    compression: object = Compression.none,
-    sparse_as_dense: bool = False,
-    op: object = Average,
-    gradient_predivide_factor: float = 1.0,
-    num_groups: int = 0,
-    groups: Any = None,
-    process_set: object = global_process_set,
-    scale_local_gradients: bool = True,
-) -> Any:
-    require_whole_job(process_set)
-    options = _shared.gradient_options(compression, sparse_as_dense, op)
-    return _keras.distributed_tape(gradtape, options)
 
 
 def allreduce(
@@ -106,28 +78,83 @@ def allreduce(
     postscale_factor: float = 1.0,
     name: str | None = None,
     process_set: object = global_process_set,
+    ignore_name_scope: bool = False,
 ) -> Any:
     require_whole_job(process_set)
     if isinstance(average, str):  # horovod.keras has the name in this place.
         average, name = None, average
-    if prescale_factor != 1:
-        tensor = tf.scalar_mul(
-            prescale_factor, tensor if tf.is_tensor(tensor) else tf.constant(tensor)
-        )
-    result = _keras.reduce(tensor, _shared.chosen_op(op, average), compression, name)
-    return result if postscale_factor == 1 else tf.scalar_mul(postscale_factor, result)
+    how = Reduction(_shared.chosen_op(op, average), compression, prescale_factor, postscale_factor)
+    return _keras.reduce([tensor], how, name)[0]
 
 
-def grouped_allreduce(tensors: Iterable[Any], average: bool | None = None, **options: Any) -> Any:
-    return [allreduce(tensor, average, **options) for tensor in tensors]
+def grouped_allreduce(
+    tensors: Iterable[Any],
+    average: bool | None = None,
+    *,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: object = Compression.none,
+    op: object = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    name: str | None = None,
+    process_set: object = global_process_set,
+    ignore_name_scope: bool = False,
+) -> list[Any]:
+    require_whole_job(process_set)
+    how = Reduction(_shared.chosen_op(op, average), compression, prescale_factor, postscale_factor)
+    return _keras.reduce(tensors, how, name)
+
+
+def reducescatter(
+    tensor: Any,
+    *,
+    device_dense: str = "",
+    compression: object = Compression.none,
+    op: object = Average,
+    name: str | None = None,
+    process_set: object = global_process_set,
+    ignore_name_scope: bool = False,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> Any:
+    require_whole_job(process_set)
+    chosen = _shared.chosen_op(op, None, "mean sum min max")
+    how = Reduction(chosen, compression, prescale_factor, postscale_factor)
+    return how.reducescatter(tf.convert_to_tensor(tensor), name)
+
+
+def grouped_reducescatter(tensors: Iterable[Any], **options: Any) -> list[Any]:
+    return [reducescatter(tensor, **options) for tensor in tensors]
 
 
 def allgather(
-    tensor: Any, name: str | None = None, *, process_set: object = global_process_set
+    tensor: Any,
+    name: str | None = None,
+    *,
+    ignore_name_scope: bool = False,
+    process_set: object = global_process_set,
 ) -> Any:
     require_whole_job(process_set)
     # Horovod averages the gradients of this and of broadcast.
     return _collectives.allgather_with(tf.convert_to_tensor(tensor), name, Op.MEAN)
+
+
+def grouped_allgather(tensors: Iterable[Any], name: str | None = None, **options: Any) -> list[Any]:
+    return [allgather(tensor, name, **options) for tensor in tensors]
+
+
+def alltoall(
+    tensor: Any,
+    splits: Any = None,
+    name: str | None = None,
+    *,
+    ignore_name_scope: bool = False,
+    process_set: object = global_process_set,
+) -> Any:
+    require_whole_job(process_set)
+    both = _scattering.alltoall_with_splits(tf.convert_to_tensor(tensor), splits, name)
+    return both[0] if splits is None else both
 
 
 def broadcast(
@@ -135,10 +162,22 @@ def broadcast(
     root_rank: int,
     name: str | None = None,
     *,
+    ignore_name_scope: bool = False,
     process_set: object = global_process_set,
 ) -> Any:
     require_whole_job(process_set)
     return _collectives.broadcast_with(tf.convert_to_tensor(tensor), root_rank, name, Op.MEAN)
+
+
+def broadcast_(
+    variables: Iterable[Any],
+    root_rank: int,
+    name: str | None = None,
+    process_set: object = global_process_set,
+) -> list[Any]:
+    require_whole_job(process_set)
+    _collectives.broadcast_variables(listed := list(variables), root_rank, name=name)
+    return list(map(tf.convert_to_tensor, listed))
 
 
 def broadcast_variables(
@@ -146,6 +185,32 @@ def broadcast_variables(
 ) -> None:
     require_whole_job(process_set)
     _spreading.broadcast_variables(variables, root_rank)
+
+
+def broadcast_object_fn(root_rank: int = 0, *, name: str | None = None) -> Callable[[Any], Any]:
+    return functools.partial(broadcast_object, root_rank=root_rank, name=name)
+
+
+def size_op(process_set_id: int = 0, name: str | None = None) -> Any:
+    if process_set_id:
+        _job.ProcessSet(process_set_id)
+    return tf.cast(_ranks.when_run("size"), tf.int32)
+
+
+def rank_op(name: str | None = None) -> Any:
+    return tf.cast(_ranks.when_run("rank"), tf.int32)
+
+
+def local_size_op(name: str | None = None) -> Any:
+    return tf.constant(_job.local_size())
+
+
+def local_rank_op(name: str | None = None) -> Any:
+    return tf.constant(_job.local_rank())
+
+
+def process_set_included_op(process_set_id: int = 0, name: str | None = None) -> Any:
+    return tf.ones_like(size_op(process_set_id))
 
 
 class _Schedule(_callbacks.LearningRateScheduleCallback):

@@ -3,32 +3,43 @@
 from collections.abc import Iterable
 from typing import Any
 
+from kps.collectives import scattering as _scattering
 from kps.collectives import tensors as _collectives
 from kps.collectives.objects import allgather_object, barrier, broadcast_object
 from kps.collectives.request import Tensor
 from kps.compat import _shared, _torch
 from kps.compat._shared import Compression
 from kps.compat._torch import broadcast_optimizer_state, broadcast_parameters
-from kps.compat.horovod import _job
+from kps.compat.horovod import _job, _torch_async
 from kps.compat.horovod._job import *  # noqa: F403
 from kps.compat.horovod._job import Average, global_process_set
+from kps.compat.horovod._torch_async import *  # noqa: F403
+from kps.compat.horovod._torch_async import reduction, scattered
 from kps.engine.library import Op
+from kps.frontends.torch.normalization import SyncBatchNorm
 
 __all__ = [
     *_job.__all__,
+    *_torch_async.__all__,
     "Compression",
     "DistributedOptimizer",
+    "SyncBatchNorm",
     "allgather",
     "allgather_object",
     "allreduce",
     "allreduce_",
+    "alltoall",
     "barrier",
     "broadcast",
     "broadcast_",
     "broadcast_object",
     "broadcast_optimizer_state",
     "broadcast_parameters",
+    "grouped_allgather",
     "grouped_allreduce",
+    "grouped_allreduce_",
+    "grouped_reducescatter",
+    "reducescatter",
 ]
 
 
@@ -60,22 +71,67 @@ def allreduce(
     postscale_factor: float = 1.0,
     process_set: object = global_process_set,
 ) -> Tensor:
-    _job.require_whole_job(process_set)
-    chosen = _shared.chosen_op(op, average)
-    result = _torch.reduce(_scaled(tensor, prescale_factor), chosen, compression, name)
-    return _scaled(result, postscale_factor)
+    how = reduction(average, op, prescale_factor, postscale_factor, process_set, compression)
+    return how.allreduce([tensor], name)[0]
 
 
 def allreduce_(
-    tensor: Tensor, average: bool | None = None, name: str | None = None, **options: Any
+    tensor: Tensor, average: bool | None = None, name: str | None = None, *args: Any, **options: Any
 ) -> Tensor:
-    return _torch.overwritten(tensor, allreduce(tensor.detach(), average, name, **options))
+    return grouped_allreduce_([tensor], average, name, *args, **options)[0]
 
 
 def grouped_allreduce(
-    tensors: Iterable[Tensor], average: bool | None = None, name: str | None = None, **options: Any
+    tensors: Iterable[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    compression: object = Compression.none,
+    *args: Any,
+    **options: Any,
 ) -> list[Tensor]:
-    return [allreduce(tensor, average, name, **options) for tensor in tensors]
+    how = reduction(average, *args, **options | {"compression": compression})
+    return how.allreduce(list(tensors), name)
+
+
+def grouped_allreduce_(
+    tensors: Iterable[Tensor],
+    average: bool | None = None,
+    name: str | None = None,
+    *args: Any,
+    **options: Any,
+) -> list[Tensor]:
+    listed = list(tensors)
+    results = reduction(average, *args, **options).allreduce([t.detach() for t in listed], name)
+    return list(map(_torch.overwritten, listed, results))
+
+
+def reducescatter(
+    tensor: Tensor,
+    name: str | None = None,
+    compression: object = Compression.none,
+    *args: Any,
+    **options: Any,
+) -> Tensor:
+    return scattered(*args, **options | {"compression": compression}).reducescatter(tensor, name)
+
+
+def grouped_reducescatter(tensors: Iterable[Tensor], *args: Any, **options: Any) -> list[Tensor]:
+    return [reducescatter(tensor, *args, **options) for tensor in tensors]
+
+
+def alltoall(
+    tensor: Tensor,
+    splits: Any = None,
+    name: str | None = None,
+    process_set: object = global_process_set,
+) -> Any:
+    _job.require_whole_job(process_set)
+    both = _scattering.alltoall_with_splits(tensor, splits, name)
+    return both[0] if splits is None else both
+
+
+def grouped_allgather(tensors: Iterable[Tensor], *args: Any, **options: Any) -> list[Tensor]:
+    return [allgather(tensor, *args, **options) for tensor in tensors]
 
 
 def allgather(
@@ -98,7 +154,3 @@ def broadcast(
 
 def broadcast_(tensor: Tensor, root_rank: int, name: str | None = None, **options: Any) -> Tensor:
     return _torch.overwritten(tensor, broadcast(tensor.detach(), root_rank, name, **options))
-
-
-def _scaled(tensor: Tensor, factor: float) -> Tensor:
-    return tensor if factor == 1 else (tensor * factor).to(tensor.dtype)

@@ -36,14 +36,18 @@ enum kps_dtype {
 };
 
 enum kps_op {
-  KPS_SUM,
+  KPS_SUM,  // For these four, `argument` is 0 or KPS_SCATTER.
   KPS_MEAN,
   KPS_MIN,
   KPS_MAX,
   KPS_BROADCAST,  // `argument` is the root, or KPS_FIRST_PRESENT.
   // One tensor, whose first dimension may differ between workers. `argument` is 0 or KPS_POLL.
   KPS_GATHER,
-  KPS_ROWS,     // The mean of some rows of a table. Two tensors: int64 indices, then the rows.
+  KPS_ROWS,      // The mean of some rows of a table. Two tensors: int64 indices, then the rows.
+  KPS_ALLTOALL,  // One tensor, whose rows are divided equally: the r-th part goes to rank r.
+  // The same for parts of any length. Two tensors: the int32 length of each part, and then the
+  // rows. The result is read as a gather's.
+  KPS_ALLTOALLV,
   KPS_BARRIER,  // A small gather that ends the round. `argument` is a kps_absence.
   // Fails the job unless a small float32 tensor is nearly the same on all workers. The last word of
   // the title says what it holds, and its label what to do.
@@ -62,7 +66,10 @@ enum {
   KPS_FIRST_PRESENT = -1,  // The lowest rank that takes part.
   // A small gather among whoever comes to it, once the other workers are absent or wait in another
   // exchange. The latter are listed last, with no rows.
-  KPS_POLL = -2
+  KPS_POLL = -2,
+  // Rank r needs only the r-th part of the rows of the one tensor, and the rest of its output is
+  // undefined. Where they do not divide evenly, the first parts have one row more.
+  KPS_SCATTER = -3
 };
 
 // `codec_parameter` is the part that is kept for the two K's, and the levels for dithering.
@@ -77,7 +84,8 @@ enum kps_codec {
 };
 
 // What becomes of the other workers' exchanges while this one waits in a KPS_BARRIER.
-enum kps_absence { KPS_GO_ON, KPS_CANCEL, KPS_FORBID };
+// KPS_AS_ZEROS lets them go on too, but it still counts in their means.
+enum kps_absence { KPS_GO_ON, KPS_CANCEL, KPS_FORBID, KPS_AS_ZEROS };
 
 typedef struct {
   int32_t kind;
@@ -117,7 +125,7 @@ typedef struct {
 // Both buffers must stay valid until the exchange is over. They may be the same buffer.
 typedef struct {
   const void* input;
-  void* output;  // Unused by KPS_GATHER, KPS_ROWS and KPS_BARRIER, whose results the engine holds.
+  void* output;  // Unused by the gathers and KPS_ALLTOALLV, whose results the engine holds.
   uint64_t bytes;
   const char* dtype;
   const int64_t* shape;
@@ -230,7 +238,7 @@ KPS_API int32_t kps_contributors(const kps_exchange* exchange);
 // The rank of the i-th contributor to a gather, and how many rows it gave.
 KPS_API void kps_contribution(const kps_exchange* exchange, int32_t i, int32_t* rank,
                               int64_t* rows);
-// The result of KPS_GATHER or KPS_BARRIER, valid until kps_release.
+// The result of KPS_GATHER, KPS_ALLTOALLV or KPS_BARRIER, valid until kps_release.
 KPS_API const void* kps_gathered(const kps_exchange* exchange, uint64_t* bytes);
 // The result of KPS_ROWS, valid until kps_release. Returns the number of rows, or -1 for no memory.
 KPS_API int64_t kps_rows(kps_exchange* exchange, const int64_t** indices, const void** rows);
@@ -256,10 +264,10 @@ KPS_API int64_t kps_round_trip(int32_t codec, double parameter, const float* val
 // needed. Returns 0, or a kps_error_kind after filling `error`.
 KPS_API int32_t kps_gpu_open(const char* cuda_library, const char* nccl_library, int32_t ordinal,
                              kps_error* error);
-// Starts a reduction, a broadcast or a KPS_ALIKE whose inputs are on the GPU, and are read in the
-// order of `stream`. `buffer` is device memory for all inputs and KPS_GPU_ROOM more bytes, and must
-// stay valid until the results are collected. A rehearsal involves no other worker, and its failure
-// does not end the job.
+// Starts an exchange whose result has the size of its inputs. Those are on the GPU, and are read in
+// the order of `stream`. `buffer` is device memory for all inputs and KPS_GPU_ROOM more bytes, and
+// must stay valid until the results are collected. A rehearsal involves no other worker, and its
+// failure does not end the job.
 #define KPS_GPU_ROOM 4096
 KPS_API kps_exchange* kps_gpu_start(kps_engine* engine, const kps_request* request, void* buffer,
                                     void* stream, int32_t rehearsal);

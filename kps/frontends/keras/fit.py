@@ -18,7 +18,7 @@ import keras
 
 from kps.checkpoint.backup import Backup
 from kps.frontends import guard
-from kps.frontends.keras import hooks, internals, metrics, spreading, step
+from kps.frontends.keras import hooks, internals, local_variables, metrics, spreading, step
 from kps.frontends.keras.backends import native
 from kps.frontends.keras.callback_state import KerasCallbacks
 from kps.frontends.keras.feed import Feed
@@ -112,6 +112,9 @@ class Driver(keras.callbacks.Callback):
         if self.protocol.may_resume:
             self._feed.drive(self._begin_steps, self.protocol.begin_step)
             self._build(True, self._feed.spec)
+            if not self._job.alone:
+                feature = "BackupAndRestore" if self.backup else "KPS_MIN_WORKERS"
+                local_variables.refuse(self.model.weights, feature)
             guard.supervise(self.model.weights)
             self._loop.prepare_to_resume(self._feed.spec)
             self._first_epoch = self.protocol.resume(internals.code_of_fit())

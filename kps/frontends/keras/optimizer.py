@@ -15,7 +15,7 @@ from kps.collectives.request import Request, Tensor
 from kps.engine.library import Op
 from kps.errors import ConfigError
 from kps.frontends import guard
-from kps.frontends.keras import hooks, internals, unattended
+from kps.frontends.keras import hooks, internals, local_variables, unattended
 from kps.frontends.keras.accumulation import Accumulation
 from kps.frontends.keras.backends import native
 from kps.frontends.keras.tables import updates
@@ -166,7 +166,8 @@ class Distributor:
             grads = grads if self.started else native.filled(grads, variables, options.name)
             # Buckets that have started have taken their places in the order, and not all alike.
             name = f"{options.name} kps guard" if self.started else options.name
-            guard.count_update(native, variables, "optimizer", name)
+            shared = [each for each in variables if not local_variables.is_apart(each)]
+            guard.count_update(native, shared, "optimizer", name)
         else:
             mode = "local" if self.strategy.method else "async"
             updates.refuse(variables, f'mode="{mode}"', "Leave the mode at its default.")

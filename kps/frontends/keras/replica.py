@@ -6,12 +6,13 @@ from typing import Any
 import keras
 
 from kps.collectives.tensors import SEED_STATE
-from kps.frontends.keras import hooks, internals
+from kps.frontends.keras import hooks, internals, local_variables
 from kps.frontends.keras.backends import native
 from kps.frontends.keras.merge_rules import MergeRules
 from kps.frontends.keras.normalization import SyncBatchNormalization
 from kps.frontends.keras.optimizer import Distributor, distributor_of, innermost
 from kps.frontends.keras.tables import links
+from kps.replica import sync
 from kps.replica.interface import History, Layout
 from kps.tables import table as tables
 from kps.training.strategies import Strategy
@@ -89,14 +90,19 @@ class KerasReplica:
         return list(self.model.trainable_weights)
 
     def weights(self) -> list[Any]:
-        return [weight for weight in self.model.weights if weight.name not in _LOCAL_STATE]
+        weights = (weight for weight in self.model.weights if weight.name not in _LOCAL_STATE)
+        return [weight for weight in weights if not local_variables.is_apart(weight)]
 
     def optimizer_state(self) -> list[Any]:
         optimizers = self.optimizers()
         # Keras does not list a variable that is made inside a LossScaleOptimizer, as Nadam's is.
         held = (value for each in optimizers for value in vars(innermost(each)).values())
         unlisted = [value for value in held if isinstance(value, keras.Variable)]
-        return _unique([*(v for each in optimizers for v in each.variables), *unlisted])
+        state = _unique([*(v for each in optimizers for v in each.variables), *unlisted])
+        return sync.without(state, self._slots_apart())
+
+    def _slots_apart(self) -> list[Any]:
+        return [s for o in self.optimizers() for s in local_variables.slots_apart(innermost(o))]
 
     def statistics(self) -> list[Any]:
         """Batch normalisation's moving statistics, which each worker gathers from its own data."""
@@ -108,6 +114,7 @@ class KerasReplica:
             for weight in layer.weights
             if weight is not getattr(layer, "gamma", None)
             and weight is not getattr(layer, "beta", None)
+            and not local_variables.is_apart(weight)
         ]
 
     def synchronize_batch_normalization(self) -> None:
@@ -133,7 +140,8 @@ class KerasReplica:
     def accumulators(self) -> list[Any]:
         inner = map(innermost, self.optimizers())
         gathering = (each for each in inner if each.gradient_accumulation_steps and each.built)
-        return [store for optimizer in gathering for store in internals.accumulators(optimizer)]
+        stores = [store for optimizer in gathering for store in internals.accumulators(optimizer)]
+        return sync.without(stores, self._slots_apart())
 
     def metric_state(self) -> list[Any]:
         return list(self.model.metrics_variables)

@@ -10,7 +10,7 @@ from kps.collectives.guard import require_worker
 from kps.collectives.objects import checked_name
 from kps.engine.codecs import codec_of
 from kps.frontends import guard
-from kps.frontends.keras import weighing
+from kps.frontends.keras import local_variables, weighing
 from kps.frontends.keras.backends import tensorflow as native
 from kps.frontends.keras.tables import updates
 from kps.frontends.tensorflow import missing
@@ -59,9 +59,8 @@ class DistributedGradientTape:
             )
         updates.refuse(flat, "a distributed tape", "Use a plain one, and kps.DistributedOptimizer.")
         own = missing.filled(own, flat, self._options.name)
-        guard.count_update(
-            native, [v for v in flat if hasattr(v, "assign")], "tape", self._options.name
-        )
+        shared = [v for v in flat if hasattr(v, "assign") and not local_variables.is_apart(v)]
+        guard.count_update(native, shared, "tape", self._options.name)
         # A tape cannot stop the update of a cancelled step. The kps callback undoes it.
         averaged, _ = strategies.averaging(backend, self._options).average(own, flat)
         return tf.nest.pack_sequence_as(sources, averaged)

@@ -1,6 +1,5 @@
 """A worker's part of a `tf.data.Dataset`."""
 
-import functools
 from typing import Any
 
 import tensorflow as tf
@@ -9,9 +8,8 @@ from kps.collectives import objects
 from kps.collectives.identity import ByIdentity
 from kps.errors import ConfigError
 from kps.frontends.shards import KERAS_LOADERS, check_same
-from kps.frontends.tensorflow import datasets, reshuffling
+from kps.frontends.tensorflow import datasets, ranks, reshuffling
 from kps.runtime import session
-from kps.runtime.job import Job
 
 _following: ByIdentity[bool] = ByIdentity()
 
@@ -33,19 +31,11 @@ def _cut(dataset: Any) -> Any:
     job = session.current()
     if not job.replay:
         return dataset.shard(job.size, job.rank)
-    cut = _cut_variable(job)
+    cut = ranks.variable(job)
     # The variable is read each time that the data is begun. This hides its length.
     part = tf.data.Dataset.range(1).flat_map(lambda _: dataset.shard(cut[1], cut[0]))
     _following.setdefault(part, True)
     return part
-
-
-@functools.lru_cache(maxsize=1)
-def _cut_variable(job: Job) -> Any:
-    with tf.init_scope(), tf.device("CPU"):
-        variable = tf.Variable([job.rank, job.size], dtype=tf.int64, trainable=False)
-    job.on_change.append(lambda: variable.assign([job.rank, job.size]))
-    return variable
 
 
 def _check_dataset(dataset: Any) -> None:

@@ -6,6 +6,7 @@ from kps.collectives import averaging
 from kps.collectives.gradients import Averaged, scaled
 from kps.collectives.request import Tensor
 from kps.replica.interface import Variable
+from kps.runtime import session
 from kps.training.strategies.base import Strategy, Update
 
 
@@ -24,8 +25,20 @@ class Synchronous(Strategy):
     def average(
         self, gradients: Sequence[Tensor], variables: Sequence[Variable], count: Tensor = None
     ) -> Averaged:
-        phases = averaging.phases(self.backend, gradients, variables, self.options, count)
-        return averaging.run(self.backend, phases)
+        backend, options, local = self.backend, self.options, self.options.local
+        shared = [i for i, variable in enumerate(variables) if not (local and variable in local)]
+        means, done = [], True
+        if shared:
+            sent = [gradients[i] for i in shared], [variables[i] for i in shared]
+            means, done = averaging.run(backend, averaging.phases(backend, *sent, options, count))
+        if not local or len(shared) == len(variables):
+            return means, done
+        factor = options.scale / session.size() if local.divides else options.scale
+        own = {i: gradient for i, gradient in enumerate(gradients) if variables[i] in local}
+        found = dict(
+            zip([*shared, *own], means + scaled(backend, [*own.values()], factor), strict=True)
+        )
+        return [found[i] for i in range(len(variables))], done
 
     def _average_scaled(self, update: Update) -> Averaged:
         return self.average(update.gradients, update.variables, update.count)

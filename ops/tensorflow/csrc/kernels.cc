@@ -15,7 +15,8 @@ struct Started {
   // Gathered rows are still to be merged or copied.
   bool has_long_finish() const {
     uint64_t bytes = 0;
-    if (op == KPS_ROWS || op == KPS_GATHER) kps_gathered(exchange.get(), &bytes);
+    if (op == KPS_ROWS || op == KPS_GATHER || op == KPS_ALLTOALLV)
+      kps_gathered(exchange.get(), &bytes);
     return bytes > 4 << 20;
   }
 };
@@ -66,14 +67,17 @@ void set_rows(tf::OpKernelContext* context, const Started& started, int i, int64
 
 void set_results(tf::OpKernelContext* context, Started& started) {
   kps_exchange* exchange = started.exchange.get();
-  if (started.op == KPS_GATHER) {
+  if (started.op == KPS_GATHER || started.op == KPS_ALLTOALLV) {
+    std::vector<int32_t> splits;
     int64_t total = 0, rows;
     int32_t rank;
     for (int i = 0; i < kps_contributors(exchange); ++i, total += rows) {
       kps_contribution(exchange, i, &rank, &rows);
+      splits.push_back(rows);
     }
+    if (started.op == KPS_ALLTOALLV) set_rows(context, started, 0, splits.size(), splits.data());
     uint64_t bytes;
-    set_rows(context, started, 0, total, kps_gathered(exchange, &bytes));
+    set_rows(context, started, started.inputs.size() - 1, total, kps_gathered(exchange, &bytes));
   } else if (started.op == KPS_ROWS) {
     const int64_t* indices;
     const void* values;

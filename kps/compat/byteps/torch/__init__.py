@@ -5,6 +5,8 @@ from typing import Any
 from kps.collectives.objects import broadcast_object
 from kps.collectives.request import Tensor
 from kps.compat import _shared, _torch
+from kps.compat._handles import Handle, poll, reducing, synchronize
+from kps.compat._reduction import Reduction
 from kps.compat._shared import Compression
 from kps.compat._torch import broadcast_optimizer_state, broadcast_parameters
 from kps.runtime import session as _session
@@ -20,11 +22,15 @@ __all__ = [
     "init",
     "local_rank",
     "local_size",
+    "poll",
     "push_pull",
+    "push_pull_async",
+    "push_pull_async_inplace",
     "push_pull_inplace",
     "rank",
     "shutdown",
     "size",
+    "synchronize",
 ]
 
 
@@ -55,7 +61,27 @@ def push_pull(
     priority: int = 0,
     compression: object = Compression.none,
 ) -> Tensor:
-    return _torch.reduce(tensor, _shared.chosen_op(None, average), compression, name)
+    return Reduction(_shared.chosen_op(None, average), compression).allreduce([tensor], name)[0]
+
+
+def push_pull_async(
+    tensor: Tensor,
+    average: bool = True,
+    name: str | None = None,
+    version: int = 0,
+    priority: int = 0,
+) -> Handle:
+    return reducing(tensor, Reduction(_shared.chosen_op(None, average)), name)
+
+
+def push_pull_async_inplace(
+    tensor: Tensor,
+    average: bool = True,
+    name: str | None = None,
+    version: int = 0,
+    priority: int = 0,
+) -> Handle:
+    return reducing(tensor, Reduction(_shared.chosen_op(None, average)), name, in_place=True)
 
 
 def push_pull_inplace(

@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "base/clock.h"
-#include "exchange/match.h"
+#include "base/json.h"
 
 namespace kps {
 namespace {
@@ -36,10 +36,10 @@ void check(const kps_request& request, int worker_count) {
   require(op < KPS_UPDATE || (is_float && request.stream != 0 &&
                               (op == KPS_PULL || request.tensor_count % 2 == 0)),
           "An update takes a stream, and as many changes as weights, all floats.");
-  if (gathers(op)) {
-    require(request.tensor_count == (op == KPS_ROWS ? 2 : 1) &&
+  if (gathers(op) || op == KPS_ALLTOALL || (reduces(op) && request.argument == KPS_SCATTER)) {
+    require(request.tensor_count == (op == KPS_ROWS || op == KPS_ALLTOALLV ? 2 : 1) &&
                 request.tensors[request.tensor_count - 1].dimensions > 0,
-            "A gather takes one tensor that has a first dimension.");
+            "This exchange takes one tensor that has a first dimension.");
   }
   if (op == KPS_BROADCAST &&
       (request.argument < KPS_FIRST_PRESENT || request.argument >= worker_count)) {
@@ -72,7 +72,7 @@ void Exchange::prepare(const kps_request& request, int worker_count) {
   if (request.op == KPS_ROWS) {
     prepare_rows(request);
   } else {
-    for (int i = 0; i < request.tensor_count; ++i) {
+    for (int i = request.op == KPS_ALLTOALLV; i < request.tensor_count; ++i) {
       const kps_tensor& tensor = request.tensors[i];
       require(tensor.bytes % size_of(request.dtype) == 0,
               "A tensor's size does not fit its dtype.");
@@ -82,19 +82,36 @@ void Exchange::prepare(const kps_request& request, int worker_count) {
       }
       announce.tensors.push_back({form_of(tensor, gathers(request.op)), tensor.label});
       input.append(tensor.input, tensor.bytes);
-      if (gathers(request.op)) {
-        announce.rows = tensor.shape[0];
-      } else {
-        output.append(tensor.output, tensor.bytes);
-      }
+      if (tensor.dimensions > 0) announce.rows = tensor.shape[0];
+      if (!gathers(request.op)) output.append(tensor.output, tensor.bytes);
     }
   }
+  if (is_all_to_all(request.op)) prepare_splits(request, worker_count);
   require(request.op != KPS_UPDATE || changes_.size() == input.size(),
           "The changes differ in size from the weights.");
   announce.bytes = input.size();
 }
 
+void Exchange::prepare_splits(const kps_request& request, int worker_count) {
+  std::vector<int32_t>& splits = announce.splits;
+  if (request.op == KPS_ALLTOALLV) {
+    const auto* given = static_cast<const int32_t*>(request.tensors[0].input);
+    splits.assign(given, given + request.tensors[0].bytes / sizeof(int32_t));
+  } else {
+    splits.assign(worker_count, announce.rows / worker_count);
+  }
+  if (int(splits.size()) != worker_count || *std::min_element(splits.begin(), splits.end()) < 0 ||
+      std::accumulate(splits.begin(), splits.end(), int64_t{0}) != announce.rows) {
+    throw Failure(KPS_CONFIG,
+                  text("alltoall cannot divide ", announce.rows, " rows among ", worker_count,
+                       " workers as ", listed(splits), ". Pass splits that add up to them."));
+  }
+}
+
 void Exchange::inspect_input() {
+  if (announce.op == KPS_ALLTOALL && input.data() == output.data()) {
+    input = Bytes::copy_of(input.view());
+  }
   announce.encodable = announce.codec && announce.stream != 0 && announce.op <= KPS_MEAN &&
                        announce.dtype == KPS_FLOAT32 && announce.codec.can_encode(input);
 }
@@ -143,6 +160,26 @@ void Exchange::keep_input(int rank) {
   if (gathers(announce.op)) output = Bytes::allocate(input.size());
   output.copy_from(input);
   members = {{rank, announce.bytes, announce.rows}};
+  if (announce.op != KPS_ALLTOALLV) return;
+  members.clear();
+  for (int32_t rows : announce.splits) members.push_back({int(members.size()), 0, rows});
+}
+
+void Exchange::make_room(const Match& match, int rank) {
+  uint64_t size = 0;
+  for (const Part& part : match.parts) size += part.is_for(rank) ? part.range.size() : 0;
+  if (gathers(match.op)) output = Bytes::allocate(size);
+  if (match.op == KPS_ALLTOALLV) {
+    for (Member& member : members) member.rows = member.splits.at(rank);
+  }
+  if (match.zeros) dilution = double(members.size()) / (members.size() + match.zeros);
+  if (match.ruling != kAnswered) return;
+  const Bytes answer(const_cast<char*>(match.data.data()), match.data.size());
+  for (const Part& part : match.parts) {
+    if (!part.is_for(rank)) continue;
+    const uint64_t length = part.range.size();
+    output.slice(part.out, length).copy_from(answer.slice(part.range.begin, length));
+  }
 }
 
 std::pair<Bytes, Bytes> Exchange::mean_rows() {
@@ -157,7 +194,7 @@ std::pair<Bytes, Bytes> Exchange::mean_rows() {
   uint64_t offset = 0;
   const std::vector<double> factors = factors_of(members);
   for (size_t i = 0; i < members.size(); offset += members[i++].bytes) {
-    unpack_rows(table_, output.slice(offset, members[i].bytes), factors[i], rows);
+    unpack_rows(table_, output.slice(offset, members[i].bytes), factors[i] * dilution, rows);
   }
   const Bytes packed = merge_rows(table_, std::move(rows), members.size());
   const uint64_t split = packed.size() / table_.packed_row_bytes() * sizeof(int64_t);
@@ -165,6 +202,9 @@ std::pair<Bytes, Bytes> Exchange::mean_rows() {
 }
 
 void Exchange::finish(int outcome, Failure failure) {
+  if (outcome == KPS_DONE && announce.op == KPS_MEAN && dilution != 1) {
+    reduce({announce.dtype, KPS_SUM, 1, {dilution}}, {output}, output);
+  }
   std::unique_lock lock(mutex_);
   // Workers compare this number to see who got furthest, so it leaves out what only some do.
   if (outcome == KPS_DONE && !announce.is_poll() && announce.op != KPS_ASK) ++counters_->exchanges;

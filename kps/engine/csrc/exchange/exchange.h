@@ -8,7 +8,7 @@
 
 #include "base/counters.h"
 #include "base/failure.h"
-#include "exchange/messages.h"
+#include "exchange/match.h"
 #include "kernels/rows.h"
 
 namespace kps {
@@ -23,12 +23,14 @@ class Exchange {
 
   // Throws if the request cannot run.
   void prepare(const kps_request& request, int worker_count);
-  // Once the input is in host memory: finds out whether the codec can carry it.
+  // Once the input is in host memory: finds out whether the codec can carry it, and copies it if
+  // results could arrive over parts that are still to be sent.
   void inspect_input();
   // Has an asynchronous update send its changes, and not its weights.
   void go_alone(int64_t update);
   void go_dense();
-  void keep_input(int rank);  // The result of a cancelled exchange.
+  void keep_input(int rank);                     // The result of a cancelled exchange.
+  void make_room(const Match& match, int rank);  // For the result, and takes any that came along.
   // The mean of KPS_ROWS, as indices and as values.
   std::pair<Bytes, Bytes> mean_rows();
 
@@ -42,11 +44,13 @@ class Exchange {
   Announce announce;
   Bytes input, output;
   std::vector<Member> members;
+  double dilution = 1;    // The part of those who count in a mean that are present.
   double since = 0;       // When it began, and later when it was matched.
   bool is_brief = false;  // Set by Node::submit, and then left alone.
 
  private:
   void prepare_rows(const kps_request& request);
+  void prepare_splits(const kps_request& request, int worker_count);
   void count_wait(double since);
 
   const std::shared_ptr<Counters> counters_;

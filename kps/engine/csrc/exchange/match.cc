@@ -33,7 +33,56 @@ Verdict verdict_of(const Plan& plan, uint64_t id, const std::map<int, Offer>& by
   return verdict;
 }
 
+void add(std::vector<Part>& parts, int source, int target, uint64_t size, uint64_t in,
+         uint64_t out) {
+  const uint64_t begin = parts.empty() ? 0 : parts.back().range.end;
+  if (size > 0) parts.push_back({source, target, {begin, begin + size}, in, out});
+}
+
+uint64_t row_bytes(const Member& member) { return member.rows ? member.bytes / member.rows : 0; }
+
+// By target, so that a part's server tends to be on its target's host. Each target begins with
+// another source, or all servers would wait for one link.
+std::vector<Part> all_to_all(const std::vector<Member>& members) {
+  std::vector<Part> parts;
+  const int count = members.size();
+  std::vector<uint64_t> sent(count), starts(count + 1);
+  for (int target = 0; target < count; ++target) {
+    for (int source = 0; source < count; ++source) {
+      const Member& member = members[source];
+      starts[source + 1] = starts[source] + member.splits.at(target) * row_bytes(member);
+    }
+    for (int turn = 0; turn < count; ++turn) {
+      const int source = (target + turn) % count;
+      const uint64_t size = starts[source + 1] - starts[source];
+      add(parts, source, target, size, sent[source], starts[source]);
+      sent[source] += size;
+    }
+  }
+  return parts;
+}
+
 }  // namespace
+
+std::vector<Part> parts_of(const Verdict& verdict) {
+  const std::vector<Member>& members = verdict.members;
+  if (verdict.total == 0 || verdict.ruling == kCancelled) return {};
+  if (is_all_to_all(verdict.op)) return all_to_all(members);
+  if (!gathers(verdict.op) && !verdict.scatters) {
+    return {{verdict.op == KPS_BROADCAST ? verdict.root : -1, -1, {0, verdict.total}, 0, 0}};
+  }
+  std::vector<Part> parts;
+  for (const Member& member : members) {
+    const uint64_t begin = parts.empty() ? 0 : parts.back().range.end;
+    if (verdict.scatters) {
+      const uint64_t rows = (member.rows + members.size() - 1 - member.rank) / members.size();
+      add(parts, -1, member.rank, rows * row_bytes(member), begin, begin);
+    } else {
+      add(parts, member.rank, -1, member.bytes, 0, begin);
+    }
+  }
+  return parts;
+}
 
 std::vector<double> factors_of(const std::vector<Member>& members) {
   double total = 0;
@@ -98,19 +147,16 @@ const Match::Group* Match::group_on(int host) const {
   return nullptr;
 }
 
-Match::Source Match::source_at(uint64_t offset) const {
-  if (!gathers(op)) return {op == KPS_BROADCAST ? root : -1, {0, total}};
-  uint64_t begin = 0;
-  for (const Member& member : members) {
-    if (offset < begin + member.bytes) return {member.rank, {begin, begin + member.bytes}};
-    begin += member.bytes;
-  }
-  throw Failure(KPS_INTERNAL, "A chunk lies outside its exchange.");
+const Part& Match::part_at(uint64_t offset) const {
+  const auto is_before = [&](const Part& part) { return part.range.end <= offset; };
+  const auto found = std::partition_point(parts.begin(), parts.end(), is_before);
+  if (found == parts.end()) throw Failure(KPS_INTERNAL, "A chunk lies outside its exchange.");
+  return *found;
 }
 
-bool Match::sends(int rank, uint64_t offset) const {
-  const int source = source_at(offset).rank;
-  return source < 0 || source == rank;
+bool Match::is_for_host(const Plan& plan, int host, uint64_t offset) const {
+  const int target = part_at(offset).target;
+  return target < 0 || plan.tasks.at(target).host == host;
 }
 
 // A host sends a mean of 16-bit floats where their sum might overflow, and the server weighs it.

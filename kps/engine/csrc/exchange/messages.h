@@ -58,11 +58,12 @@ struct Announce {
   int32_t op = 0, dtype = 0, priority = 0;
   int64_t argument = 0;
   std::vector<TensorInfo> tensors;
-  uint64_t bytes = 0;        // This worker's.
-  int64_t rows = 0;          // This worker's, in a gather.
-  uint64_t dense_bytes = 0;  // The size of the table, for KPS_ROWS.
-  Window window;             // What this worker thinks suits the link.
-  uint8_t has_data = 0;      // A small exchange brings its data along.
+  uint64_t bytes = 0;           // This worker's.
+  int64_t rows = 0;             // This worker's, where they are gathered or divided.
+  std::vector<int32_t> splits;  // In an all-to-all, how many of them go to each rank.
+  uint64_t dense_bytes = 0;     // The size of the table, for KPS_ROWS.
+  Window window;                // What this worker thinks suits the link.
+  uint8_t has_data = 0;         // A small exchange brings its data along.
   std::string data;
   uint8_t on_device = 0;
   std::vector<int32_t> parties;  // If not empty, just these take part, and `key` is given.
@@ -76,10 +77,11 @@ struct Announce {
 
   template <class Io>
   void fields(Io& io) {
-    io(key, title, op, dtype, priority, argument, tensors, bytes, rows, dense_bytes, window,
+    io(key, title, op, dtype, priority, argument, tensors, bytes, rows, splits, dense_bytes, window,
        has_data, data, on_device, parties, weight, count, stream, codec, encodable, update, digest);
   }
   bool is_poll() const { return op == KPS_GATHER && argument == KPS_POLL; }
+  bool scatters() const { return op <= KPS_MAX && argument == KPS_SCATTER; }
 };
 
 // A worker has started a reduction, or all workers of a host have, and tell those who sum it.
@@ -119,10 +121,11 @@ struct Member {
   int64_t rows = 0;
   int32_t weight = 1;
   double count = 1;
+  std::vector<int32_t> splits = {};
 
   template <class Io>
   void fields(Io& io) {
-    io(rank, bytes, rows, weight, count);
+    io(rank, bytes, rows, weight, count, splits);
   }
 };
 
@@ -142,7 +145,9 @@ struct Verdict {
   uint8_t ruling = kChunked;
   uint64_t id = 0;  // Of a chunked exchange.
   int32_t op = 0, dtype = 0, priority = 0, root = 0;
-  uint64_t total = 0;  // The size of the result.
+  uint64_t total = 0;  // The size of the result or, where each has its own, of them all.
+  uint8_t scatters = 0;
+  int32_t zeros = 0;  // How many workers are absent with KPS_AS_ZEROS.
   Window window;
   std::string title;  // Only for the timeline.
   std::vector<Member> members;
@@ -153,8 +158,8 @@ struct Verdict {
 
   template <class Io>
   void fields(Io& io) {
-    io(key, ruling, id, op, dtype, priority, root, total, window, title, members, data, stream,
-       codec, weights_use);
+    io(key, ruling, id, op, dtype, priority, root, total, scatters, zeros, window, title, members,
+       data, stream, codec, weights_use);
   }
 };
 

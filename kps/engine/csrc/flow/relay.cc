@@ -87,7 +87,7 @@ void Relay::on_grant(int server, const Header& header) {
   Chunk& chunk = chunks_[{header.exchange, header.offset}] = {server, header, &job, alone};
   loads_[server].add(*job.match, header);
   for (int rank : ranks) {
-    const bool sends = job.match->sends(rank, header.offset);
+    const bool sends = job.match->part_at(header.offset).is_from(rank);
     if (rank == plan_.self) {
       if (sends) chunk.inputs.push_back(worker_.input(header));
       continue;
@@ -160,8 +160,11 @@ void Relay::on_result(const Header& header, const Bytes& result) {
   loads_[chunk.server].remove(*chunk.job->match, chunk.header);
   chunk.header.age = header.age;
   chunk.header.packed = header.packed;
-  const Bytes landed = place_of_result(chunk);
-  if (const Match& match = *chunk.job->match; match.codec) {
+  const Match& match = *chunk.job->match;
+  const Part& part = match.part_at(header.offset);
+  const bool is_wanted = match.is_for_host(plan_, chunk.job->group->host, header.offset);
+  const Bytes landed = is_wanted ? place_of_result(chunk) : Bytes();
+  if (match.codec) {
     match.codec.decode(result.data(), match.op == KPS_SUM ? match.weight() : 1, false,
                        match.seed(header.offset, 0), landed);
   } else if (header.packed) {
@@ -173,8 +176,8 @@ void Relay::on_result(const Header& header, const Bytes& result) {
   for (int rank : chunk.job->group->ranks) {
     if (rank == plan_.self) {
       is_member = true;
-    } else if (chunk.by_copy) {
-      transport_.send(rank, chunk.header.as(Type::kCopy), landed);
+    } else if (chunk.by_copy || !part.is_for(rank)) {
+      transport_.send(rank, chunk.header.as(Type::kCopy), part.is_for(rank) ? landed : Bytes());
     } else {
       transport_.lend(rank, chunk.header.as(Type::kDeliver), landed);
       transport_.counters().bytes_sent += chunk.header.length;

@@ -71,7 +71,7 @@ Header Server::next_chunk(const Job& job) const {
   const uint64_t size = std::any_of(job.unasked.begin(), job.unasked.end(), comes_unasked)
                             ? unasked_chunk_size(plan_, match, plan_.self, done)
                             : stretched(chunk_size(plan_, match, plan_.self), *job.density);
-  const uint64_t end = std::min(job.left.end, match.source_at(header.offset).range.end);
+  const uint64_t end = std::min(job.left.end, match.part_at(header.offset).range.end);
   header.length = std::min(size, end - header.offset);
   return header;
 }
@@ -145,10 +145,12 @@ void Server::sum_if_whole(Place place) {
   const bool leaves_host = chunk.by_host.size() > 1 || !plan_.same_host(relay, plan_.self);
   const std::optional<Bytes> packed =
       leaves_host ? packed_form(match, result, pool_) : std::nullopt;
-  reply.packed = packed.has_value();
   *chunk.density = packed ? double(packed->size()) / result.size() : 1;
-  for (const auto& entry : chunk.by_host) {
-    transport_.send(plan_.relay_for(plan_.self, entry.first), reply, packed ? *packed : result);
+  for (const auto& [host, pushed] : chunk.by_host) {  // Any other host hears only that it is done.
+    const bool is_wanted = match.is_for_host(plan_, host, reply.offset);
+    reply.packed = is_wanted && packed;
+    transport_.send(plan_.relay_for(plan_.self, host), reply,
+                    is_wanted ? packed.value_or(result) : Bytes());
   }
 }
 

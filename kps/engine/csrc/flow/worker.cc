@@ -14,13 +14,16 @@ void Worker::run(std::shared_ptr<Exchange> exchange, const std::shared_ptr<const
 
 Bytes Worker::input(const Header& chunk) const {
   const Running& own = running(chunk);
-  if (!own.match->sends(plan_.self, chunk.offset)) return {};
-  const uint64_t begin = own.match->source_at(chunk.offset).range.begin;
-  return own.exchange->input.slice(chunk.offset - begin, chunk.length);
+  const Part& part = own.match->part_at(chunk.offset);
+  if (!part.is_from(plan_.self)) return {};
+  return own.exchange->input.slice(part.in + chunk.offset - part.range.begin, chunk.length);
 }
 
 Bytes Worker::output(const Header& chunk) const {
-  return running(chunk).exchange->output.slice(chunk.offset, chunk.length);
+  const Running& own = running(chunk);
+  const Part& part = own.match->part_at(chunk.offset);
+  if (!part.is_for(plan_.self)) return {};
+  return own.exchange->output.slice(part.out + chunk.offset - part.range.begin, chunk.length);
 }
 
 void Worker::on_delivered(const Header& chunk) {
@@ -35,9 +38,12 @@ void Worker::on_delivered(const Header& chunk) {
   }
   if (match.sole_server < 0) {
     const double seconds = time - std::max(since, std::exchange(counted_until_, time));
+    // In the bytes of a sum that would load the links as much.
+    const uint64_t length =
+        chunk.length / (is_all_to_all(match.op) ? 2 * plan_.worker_hosts : 1 + match.scatters);
     if (!chunk.packed)
-      pace_.record(match.codec.encoded_size(chunk.length), seconds, transport_.round_trip());
-    transport_.counters().chunked_bytes += chunk.length;
+      pace_.record(match.codec.encoded_size(length), seconds, transport_.round_trip());
+    transport_.counters().chunked_bytes += length;
     transport_.counters().chunked_nanoseconds += seconds * 1e9;
   }
   own.bytes_left -= chunk.length;

@@ -28,7 +28,7 @@ class Worker {
   void run(std::shared_ptr<Exchange> exchange, const std::shared_ptr<const Match>& match);
   void drop(uint64_t id) { running_.erase(id); }
 
-  // Empty if this worker sends nothing for the chunk.
+  // Empty if the chunk is not from this worker, or not for it.
   Bytes input(const Header& chunk) const;
   Bytes output(const Header& chunk) const;
   void on_delivered(const Header& chunk);

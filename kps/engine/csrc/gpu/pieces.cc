@@ -39,7 +39,8 @@ Pieces::Pieces(const Plan& plan, const Match& match, const Announce& announce,
 
   // Hosts may differ in their number of GPUs, so a piece ends where any host's slice does.
   for (uint64_t begin = 0, end; begin < bytes; begin = end) {
-    end = std::min(*cuts.upper_bound(begin), begin + kPieceBytes);
+    end =
+        match.op == KPS_ALLTOALL ? bytes : std::min(*cuts.upper_bound(begin), begin + kPieceBytes);
     Piece piece{{begin, end}, {}};
     for (const Match::Group& group : match.groups) {
       if (const auto slice = slices.find(group.host); slice != slices.end()) {

@@ -20,8 +20,8 @@ constexpr double kGraceSeconds = 1;
 void Pipeline::start(Device& device, std::shared_ptr<Exchange> exchange, uint8_t* buffer,
                      Stream stream, bool rehearsal) {
   const Plan& plan = node_->plan();
-  if (exchange->announce.op > KPS_BROADCAST && exchange->announce.op != KPS_ALIKE) {
-    throw Failure(KPS_CONFIG, "Only reductions and broadcasts run on a GPU.");
+  if (gathers(exchange->announce.op) || exchange->announce.op >= KPS_UPDATE) {
+    throw Failure(KPS_CONFIG, "Gathers and asynchronous updates do not run on a GPU.");
   }
   device.activate();
   for (uint64_t done = 0; done < exchange->input.size();) {
@@ -83,7 +83,7 @@ void Pipeline::on_token(Task& task) {
   }
   task.matched = running_time();
   const Pieces pieces(plan, Match(plan, verdict), announce,
-                      cliques_ ? cliques_->hosts : std::set<int>());
+                      cliques_ && task.token->dilution == 1 ? cliques_->hosts : std::set<int>());
   task.slice = pieces.slice();
   if (!pieces.uses_nccl()) {
     device_->wait(out_, task.ready);
@@ -109,7 +109,9 @@ std::shared_ptr<Exchange> Pipeline::part_of(const Task& task, const std::string&
   const auto part = std::make_shared<Exchange>();
   Announce& announce = part->announce = task.token->announce;
   announce.key.name += '\0' + what;
-  announce.tensors.resize(1);  // The token has compared them all.
+  announce.tensors.resize(1);                      // The token has compared them all.
+  if (announce.scatters()) announce.argument = 0;  // A piece knows no rows, so all get the whole.
+  part->dilution = task.token->dilution;
   return part;
 }
 

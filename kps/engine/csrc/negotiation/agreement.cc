@@ -11,8 +11,9 @@ namespace kps {
 namespace {
 
 std::string operation_of(const Announce& announce) {
-  static const char* const kNames[] = {"sum",    "mean",        "min",     "max",  "broadcast",
-                                       "gather", "sparse mean", "barrier", "check"};
+  static const char* const kNames[] = {"sum",        "mean",    "min",         "max",
+                                       "broadcast",  "gather",  "sparse mean", "all-to-all in XLA",
+                                       "all-to-all", "barrier", "check"};
   if (announce.op >= KPS_UPDATE) {
     return "an asynchronous update with max_staleness=" +
            (announce.argument < 0 ? "None" : text(announce.argument));

@@ -85,10 +85,7 @@ std::shared_ptr<Exchange> Announcer::on_match(const Match& match) {
     // The servers never got these weights.
     if (exchange->announce.update == 0) updates_.erase(exchange->announce.stream);
   } else {
-    if (gathers(match.op)) exchange->output = Bytes::allocate(match.total);
-    if (match.ruling != kChunked) {
-      exchange->output.copy_from({const_cast<char*>(match.data.data()), match.data.size()});
-    }
+    exchange->make_room(match, plan_.self);
   }
   announced_.erase(match.key);
   if (match.op == KPS_BARRIER) {

@@ -25,6 +25,14 @@ Bytes borrow(const std::string& data) { return {const_cast<char*>(data.data()), 
 
 double warning_interval(const Plan& plan) { return std::min(60.0, plan.stall_timeout / 3); }
 
+constexpr char kSameBatches[] =
+    "That call has a part for each worker, so all must make it. In fit, give them equally many "
+    "batches.";
+
+bool has_a_part_for_each(const Announce& announce) {
+  return is_all_to_all(announce.op) || announce.scatters();
+}
+
 bool offers_agree(const Announcements& all) {
   const uint64_t digest = all.begin()->second.digest;
   const auto agrees = [&](const auto& entry) { return entry.second.digest == digest; };
@@ -154,13 +162,14 @@ bool Negotiator::try_to_rule(const Waiting& waiting) {
     if (waiting.by_rank.count(rank)) continue;
     cancelled |= arrival.argument == KPS_CANCEL;
     const bool is_root = first.op == KPS_BROADCAST && first.argument == rank;
-    if (is_root || arrival.argument == KPS_FORBID) needed = rank;
+    if (is_root || has_a_part_for_each(first) || arrival.argument == KPS_FORBID) needed = rank;
   }
   if (needed && !cancelled) {
-    throw Failure(KPS_MISMATCH,
-                  text(plan_.names(ranks_of(waiting.by_rank)), " started ", describe(first),
-                       ", but ", plan_.who(*needed), " did not: it is at ",
-                       describe(barrier_.by_rank.at(*needed)), ".\n  ", kSameCalls));
+    throw Failure(
+        KPS_MISMATCH,
+        text(plan_.names(ranks_of(waiting.by_rank)), " started ", describe(first), ", but ",
+             plan_.who(*needed), " did not: it is at ", describe(barrier_.by_rank.at(*needed)),
+             ".\n  ", has_a_part_for_each(first) ? kSameBatches : kSameCalls));
   }
   rule(waiting.by_rank, cancelled);
   // Workers at the barrier are not stalled for as long as the others make progress.
@@ -176,6 +185,7 @@ void Negotiator::rule(const Announcements& all, bool cancelled) {
   verdict.op = first.op;
   verdict.dtype = first.dtype;
   verdict.priority = first.priority;
+  verdict.scatters = first.scatters();
   if (first.op == KPS_BROADCAST) {
     verdict.root = first.argument == KPS_FIRST_PRESENT ? all.begin()->first : first.argument;
   }
@@ -184,10 +194,18 @@ void Negotiator::rule(const Announcements& all, bool cancelled) {
   bool has_data = true;
   for (const auto& [rank, announce] : all) {
     verdict.members.push_back(
-        {rank, announce.bytes, announce.rows, announce.weight, announce.count});
-    verdict.total = announce.bytes + (gathers(first.op) ? verdict.total : 0);
+        {rank, announce.bytes, announce.rows, announce.weight, announce.count, announce.splits});
+    verdict.total =
+        announce.bytes + (gathers(first.op) || is_all_to_all(first.op) ? verdict.total : 0);
     verdict.window.widen(announce.window);
     has_data &= announce.has_data;
+  }
+  if (is_all_to_all(first.op)) {  // Each chunk keeps only two hosts busy.
+    verdict.window.stripe *= plan_.worker_hosts;
+    verdict.window.ahead *= plan_.worker_hosts;
+  }
+  for (const auto& [rank, arrival] : barrier_.by_rank) {
+    verdict.zeros += arrival.argument == KPS_AS_ZEROS && first.parties.empty() && !all.count(rank);
   }
   for (int rank = 0; first.is_poll() && rank < plan_.worker_count; ++rank) {
     if (!all.count(rank) && waits_beside(rank, all)) verdict.members.push_back({rank});
@@ -232,13 +250,14 @@ void Negotiator::choose_stream(Verdict& verdict, const Announcements& all) {
 
 // The same steps as relays and servers take, so that the bits do not depend on the route.
 std::string Negotiator::answer(const Match& match, const Announcements& all) const {
-  if (gathers(match.op)) {
+  if (match.op == KPS_ALIKE) return all.begin()->second.data;
+  if (!reduces(match.op)) {
     std::string joined;
-    for (const auto& entry : all) joined += entry.second.data;
+    for (const Part& part : match.parts) {
+      joined.append(all.at(part.source).data, part.in, part.range.size());
+    }
     return joined;
   }
-  if (!reduces(match.op))
-    return (match.op == KPS_ALIKE ? all.begin() : all.find(match.root))->second.data;
 
   std::vector<Bytes> of_hosts;
   for (const Match::Group& group : match.groups) {

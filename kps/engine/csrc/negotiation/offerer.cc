@@ -26,10 +26,11 @@ uint64_t digest_of(const SecretKey& secret, Announce& announce) {
 
 }  // namespace
 
-// A codec needs the negotiator: it keeps state, and is only used if everybody's data suits it.
+// A codec needs the negotiator: it keeps state, and is only used if everybody's data suits it. So
+// does a scatter, whose chunks end where its parts do.
 bool Offerer::can_offer(const Announce& announce) const {
   return !recalled_ && reduces(announce.op) && announce.bytes > 0 && !announce.codec &&
-         !announce.on_device && announce.parties.empty() &&
+         !announce.on_device && announce.parties.empty() && !announce.scatters() &&
          (next_.size() < kMostNames || next_.count(announce.key.name));
 }
 
