@@ -14,7 +14,7 @@ test: $(VENV)/installed ## Every feature once, in a few minutes
 	$(BIN)/kps build
 	$(BIN)/pytest -n 2 --dist worksteal -m quick
 
-test-all: test ## And all the other tests
+test-all: test build/keras-hub/installed ## And all the other tests
 	$(BIN)/pytest -n 2 --dist worksteal -m 'not quick'
 	$(MAKE) test-backends SELECT='-m quick'
 
@@ -70,12 +70,18 @@ chaos: $(VENV)/installed ## Train through faults; needs root, nftables and Debia
 	$(BIN)/python -m benchmarks detection regrouping pace chaos
 	$(BIN)/pytest -s tests/elastic/test_storm.py --faults 1000
 
+# The Keras that keras-hub needs, which its test puts before the other on the path.
+build/keras-hub/installed: $(VENV)/installed
+	$(BIN)/pip install -q huggingface-hub 'keras-hub==0.32.*' safetensors
+	$(BIN)/pip install -q --no-deps --upgrade --target $(@D) 'keras==3.15.*'
+	touch $@
+
 build/peers/installed:
 	PYTHON=$(PYTHON) benchmarks/setup_peers.sh build/peers
 
 $(VENV)/installed: pyproject.toml setup.py $(ENGINE_SOURCES)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q -e '.[tensorflow,test,cuda-headers,ray,dev]'
+	$(BIN)/pip install -q -e '.[tensorflow,test,cuda-headers,ray,tuning,docs,dev]'
 	touch $@ $@-demo
 
 $(OTHERS)/installed: pyproject.toml setup.py $(ENGINE_SOURCES)

@@ -54,6 +54,8 @@ CMD ["kps", "run", "examples/torch_digits.py"]
 
 FROM compiler AS cpu
 ARG TENSORFLOW=2.22
-RUN pip install "tensorflow-cpu==${TENSORFLOW}.*" scikit-learn /opt/wheel/*.whl \
+# tensorflow-cpu has no wheel for Arm, where tensorflow itself is the CPU build.
+RUN pip install "tensorflow-cpu==${TENSORFLOW}.*; platform_machine == 'x86_64'" \
+      "tensorflow==${TENSORFLOW}.*; platform_machine != 'x86_64'" scikit-learn /opt/wheel/*.whl \
  && kps build && chown -R kps /opt/kps-cache
 USER 10001

@@ -7,12 +7,16 @@ metadata:
   name: kps-mnist
 spec:
   runPolicy:
-    backoffLimit: 3
+    backoffLimit: 30 # Restarts of all containers together.
   tfReplicaSpecs:
     Worker:
       replicas: 4
-      restartPolicy: ExitCode
+      # ExitCode would retry only statuses from 128 up, and a lost peer is status 1.
+      restartPolicy: OnFailure
       template:
+        metadata: &without-sidecar # Istio's would stand between the tasks, and never end.
+          annotations: { sidecar.istio.io/inject: "false" }
+          labels: { sidecar.istio.io/inject: "false" }
         spec:
           containers:
             - name: tensorflow # The operator sets TF_CONFIG in the container of this name.
@@ -24,10 +28,13 @@ spec:
                 - name: KPS_SECRET
                   valueFrom:
                     secretKeyRef: { name: kps, key: secret }
+                - name: KPS_MIN_WORKERS # Training goes on while a lost pod comes back.
+                  value: "2"
     PS:
       replicas: 2
-      restartPolicy: ExitCode
+      restartPolicy: OnFailure
       template:
+        metadata: *without-sidecar
         spec:
           containers:
             - name: tensorflow

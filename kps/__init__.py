@@ -10,11 +10,13 @@ from kps.version import VERSION
 
 if TYPE_CHECKING:
     from kps import callbacks, compression, layers
+    from kps.cli.launching import launch
     from kps.collectives.objects import allgather_object, barrier, broadcast_object
     from kps.collectives.scattering import alltoall, reducescatter
     from kps.collectives.tensors import allgather, broadcast, push_pull
     from kps.frontends.dispatch import DistributedOptimizer, broadcast_variables, shard
     from kps.frontends.keras.adapting import adapt
+    from kps.frontends.keras.predicting import predict
     from kps.frontends.keras.saving import load_model
     from kps.frontends.keras.tape import DistributedGradientTape
 
@@ -40,10 +42,12 @@ __all__ = [
     "callbacks",
     "compression",
     "init",
+    "launch",
     "layers",
     "load_model",
     "local_rank",
     "local_size",
+    "predict",
     "push_pull",
     "rank",
     "reducescatter",
@@ -67,7 +71,9 @@ _HOMES = {
     "broadcast": "collectives.tensors",
     "broadcast_object": "collectives.objects",
     "broadcast_variables": "frontends.dispatch",
+    "launch": "cli.launching",
     "load_model": "frontends.keras.saving",
+    "predict": "frontends.keras.predicting",
     "push_pull": "collectives.tensors",
     "reducescatter": "collectives.scattering",
     "shard": "frontends.dispatch",

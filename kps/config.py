@@ -127,7 +127,7 @@ class Settings:
         """Reads the environment. A keyword that is not None wins over its variable."""
         keywords = keywords or {}
         for name in keywords.keys() - _PARSERS.keys():
-            raise ConfigError(f"kps.init() has no setting {name!r}.{_suggestion(name, str)}")
+            raise ConfigError(f"kps has no setting {name!r}.{_suggestion(name, str)}")
         values = {}
         for name, parse in _PARSERS.items():
             source, given = name, keywords.get(name)
@@ -149,6 +149,11 @@ class Settings:
             meant = untyped(name).upper()
             if meant.startswith("KPS_") and not (name in known or name.startswith(LAUNCHER_PREFIX)):
                 logger.warning("%s is not a setting.%s", name, _suggestion(meant, _variable))
+
+
+def variables_for(keywords: Mapping[str, object]) -> dict[str, str]:
+    """Settings as the environment of another process."""
+    return {_variable(name): str(value) for name, value in keywords.items() if value is not None}
 
 
 def _variable(name: str) -> str:

@@ -16,7 +16,9 @@ from harness.pool import Pool  # noqa: E402
 BACKEND = os.environ.get("KERAS_BACKEND", "tensorflow")
 # What needs JAX and PyTorch runs where TensorFlow is not installed: see `make test-backends`.
 collect_ignore_glob = (
-    ["frameworks", "backends"] if BACKEND == "tensorflow" else ["keras_jobs/test_compat*.py"]
+    ["frameworks", "backends"]
+    if BACKEND == "tensorflow"
+    else ["*/test_compat*.py", "*/test_tuning.py"]
 )
 
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds the CPU, server and PyTorch images, and trains the examples in them.
+# Builds the images, and trains the examples in them.
 # Uses Docker if an engine runs. Otherwise it needs root, buildah and debootstrap, and makes the
 # base image itself, from the package mirror and certificates of this machine.
 set -euo pipefail
@@ -54,6 +54,12 @@ if grep Building <<<"$output"; then
   echo "The image's ops were not prebuilt." >&2
   exit 1
 fi
+
+build gpu  # With no GPU here, it must say so and train on the CPU.
+output=$(run gpu '' kps run -n 2 examples/keras_mnist.py 2>&1) || { echo "$output"; exit 1; }
+grep 'Test accuracy with 2 worker(s): 0\.9' <<<"$output"
+grep 'there is no driver here' <<<"$output"
+run gpu '' python -c 'from kps.engine import nvidia; import tensorflow as tf; assert tf.test.is_built_with_cuda()'
 
 build torch
 run torch '' kps run -n 2 examples/torch_digits.py | grep '2 worker(s): 0\.9'

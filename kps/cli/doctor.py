@@ -14,6 +14,7 @@ from kps.cluster.tasks import SERVING_TYPES, Cluster, Task
 from kps.control import network
 from kps.engine.library import Op
 from kps.errors import KpsError
+from kps.runtime import surroundings
 from kps.runtime.job import Job
 
 _WAIT_SECONDS = 90.0  # For the other tasks' doctors, unless KPS_START_TIMEOUT is set.
@@ -48,7 +49,8 @@ def _checks(local: bool) -> Iterator[Check]:
     settings.configure_logging()
     yield from machine_checks.run(trains=cluster.me.type not in SERVING_TYPES)
     size = "a job of one" if cluster.alone else f"one of {len(cluster.tasks)} tasks"
-    yield Check("launch environment", "ok", f"{cluster.me}, {size}.")
+    doubt = surroundings.of_job_of_one(cluster)
+    yield Check("launch environment", "warn" if doubt else "ok", f"{cluster.me}, {size}.", doubt)
     if cluster.alone:
         return
     with ThreadPoolExecutor(32) as pool:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import secrets
 import socket
 import sys
 
@@ -54,6 +55,14 @@ def task(cluster: Cluster, slots: int, command: list[str], extra: dict[str, str]
         )
         for slot in range(slots)
     ]
+
+
+def secret(settings: config.Settings) -> dict[str, str]:
+    """The variables that give a whole job one: the user's, or else a random one."""
+    return {
+        "KPS_SECRET": settings.secret or secrets.token_hex(16),
+        config.MADE_SECRET_VARIABLE: "" if settings.secret else "1",
+    }
 
 
 def shared_by(workers: int) -> dict[str, str]:

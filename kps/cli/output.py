@@ -20,6 +20,8 @@ class Console:
         logs: Gets each line too.
     """
 
+    _PROGRAM = "kps run"
+
     def __init__(self, out: BinaryIO, err: BinaryIO, names: list[str], live: str) -> None:
         self.logs = LogDir()
         self._streams = (out, err)
@@ -47,7 +49,7 @@ class Console:
         self._show(stream, b"".join(self._prefixed(name, line) for line in lines))
 
     def say(self, message: str) -> None:
-        line = f"kps run: {message}\n".encode(errors="backslashreplace")
+        line = f"{self._PROGRAM}: {message}\n".encode(errors="backslashreplace")
         self.logs.add("kps run", line)
         self._show(1, line)
 
@@ -70,6 +72,38 @@ class Console:
         with contextlib.suppress(OSError):  # The job goes on after `| head`, or on a full disk.
             while data and (written := self._streams[stream].write(data)):
                 data = data[written:]
+
+
+class Passage(Console):
+    """For a notebook, which draws progress bars itself: the live task's bytes pass as they are.
+
+    The others' lines wait while one of its own is unfinished.
+    """
+
+    _PROGRAM = "kps.launch"
+
+    def __init__(self, out: BinaryIO, err: BinaryIO, names: list[str], live: str) -> None:
+        super().__init__(out, err, names, "")
+        self._passing = live
+        self._held: list[bytes] | None = None
+
+    def write(self, name: str, stream: int, data: bytes) -> None:
+        if (name, stream) != (self._passing, 0):
+            return super().write(name, stream, data)
+        if not data and self._held is not None:
+            data = b"\n"
+        whole, newline, rest = data.rpartition(b"\n")
+        if newline:
+            data, self._held = b"".join([whole, newline, *(self._held or ()), rest]), None
+        if rest and self._held is None:
+            self._held = []
+        self._put(0, data)
+
+    def _show(self, stream: int, data: bytes) -> None:
+        if stream == 0 and self._held is not None:
+            self._held.append(data)
+        else:
+            self._put(stream, data)
 
 
 def _last_form(line: bytes) -> bytes:

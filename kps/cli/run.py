@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import os
-import secrets
 import shutil
 import sys
 from collections.abc import Callable
@@ -74,8 +73,7 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.min_workers:
         exported["KPS_MIN_WORKERS"] = str(arguments.min_workers)
     least = config.Settings.load({"min_workers": exported.get("KPS_MIN_WORKERS")}).min_workers
-    secret = {"KPS_SECRET": settings.secret or secrets.token_hex(16)}
-    secret[config.MADE_SECRET_VARIABLE] = "" if settings.secret else "1"
+    secret = local.secret(settings)
     with contextlib.ExitStack() as stack:
         if arguments.hosts or arguments.hostfile:
             launches = _over_ssh(arguments, command, exported | secret)

@@ -58,6 +58,7 @@ class Supervisor:
         elastic: bool = False,
         restarts: int = 0,
         logs: LogDir | None = None,
+        console: Console | None = None,
     ) -> None:
         self._launches, self._elastic = launches, elastic
         self._restarts = {launch.name: restarts if elastic else 0 for launch in launches}
@@ -65,7 +66,7 @@ class Supervisor:
         self._votes = VoteStore()
         self._lives: dict[str, Life] = {}
         self._memory_kills = MemoryKills()
-        self.console = Console.standard([launch.name for launch in launches])
+        self.console = console or Console.standard([launch.name for launch in launches])
         self.console.logs = logs or LogDir()
         self._accounts = LastAccounts()
         self._selector = selectors.DefaultSelector()

@@ -28,8 +28,7 @@ def from_byteps(env: Variables) -> Cluster | None:
         env.required("DMLC_PS_ROOT_URI"),
         env.number("DMLC_PS_ROOT_PORT", least=1, below=65536),
     )
-    bare_ipv6 = host.count(":") > 1 and not host.startswith("[")
-    root = Address.parse(f"[{host}]:{port}" if bare_ipv6 else f"{host}:{port}", "DMLC_PS_ROOT_URI")
+    root = Address.of(host, port, "DMLC_PS_ROOT_URI")
     workers = [Task("worker", index) for index in range(machines)]
     servers = [Task("ps", index) for index in range(env.number("DMLC_NUM_SERVER"))]
     tasks = (*workers, *servers, Task("scheduler", 0, root))

@@ -1,8 +1,11 @@
-"""Launchers that give each process only a rank: Slurm's srun and Open MPI's mpirun."""
+"""Launchers that give each process only a rank: Slurm, the MPIs, torchrun and Kubeflow Trainer."""
 
+import contextlib
+import os
 import re
 import zlib
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from kps.cluster.tasks import Address, Cluster, Task
 from kps.cluster.variables import Variables
@@ -10,6 +13,8 @@ from kps.errors import ConfigError
 
 # Below the ports that Linux hands out by itself, and below those of Kubernetes.
 PORTS = range(20000, 30000)
+_BELOW_TORCHS = PORTS[:9000]  # Its defaults are 29400 and 29500.
+_NO_HOST = "{} does not say where rank 0 runs. Add `{}`, with that host's name and a free port."
 
 
 def from_slurm(env: Variables) -> Cluster | None:
@@ -37,14 +42,64 @@ def from_mpirun(env: Variables) -> Cluster | None:
             return "127.0.0.1"
         if found := re.search(r"tcp://([\d.]+)", home):
             return found[1]
-        raise ConfigError(
-            "mpirun does not say where rank 0 runs. Add `-x KPS_COORDINATOR=HOST:PORT`, with "
-            "that host's name and a free port."
-        )
+        raise ConfigError(_NO_HOST.format("mpirun", "-x KPS_COORDINATOR=HOST:PORT"))
 
     job = f"mpirun {env.text('PMIX_NAMESPACE')} {home}"
     names = [f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK")]
     return _ranked(env, names, job, first_host)
+
+
+def from_mpich(env: Variables) -> Cluster | None:
+    """Also Intel MPI. Under `srun --mpi=pmi2` the same variables are set, and Slurm's say more."""
+    here = env.text("MPI_LOCALNRANKS")
+    if not env.text("PMI_SIZE") or (env.text("SLURM_STEP_NUM_TASKS") and not here):
+        return None
+    home = _mpiexec_address()
+
+    def first_host() -> str:
+        if here == env.text("PMI_SIZE"):
+            return "127.0.0.1"
+        if home:
+            return home.rpartition(":")[0]
+        raise ConfigError(_NO_HOST.format("mpiexec", "-genv KPS_COORDINATOR HOST:PORT"))
+
+    return _ranked(env, ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"), f"mpich {home}", first_host)
+
+
+def _mpiexec_address() -> str:
+    """No variable names it, or the job. But it is an argument of the proxy that started this."""
+    pid = os.getppid()
+    with contextlib.suppress(OSError):
+        while pid > 1:
+            command = Path(f"/proc/{pid}/cmdline").read_bytes()
+            if found := re.match(rb"[^\0]*hydra_pmi_proxy\0--control-port\0([\w.:-]+)", command):
+                return found[1].decode()
+            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+    return ""
+
+
+def from_torchrun(env: Variables) -> Cluster | None:
+    """Other launchers set its variables too, and so do scripts that run under Slurm."""
+    if not all(map(env.text, ("RANK", "WORLD_SIZE"))):
+        return None
+    if not (env.text("MASTER_ADDR") or env.text("KPS_COORDINATOR")):
+        return None
+    on_one_host = env.text("LOCAL_WORLD_SIZE") == env.text("WORLD_SIZE")
+    host = "127.0.0.1" if on_one_host else env.text("MASTER_ADDR")
+    # MASTER_PORT is the agent's, or is kept for torch.distributed.
+    job = f"torchrun {env.text('TORCHELASTIC_RUN_ID')} {env.text('MASTER_PORT')}"
+    return _ranked(env, ("RANK", "WORLD_SIZE", "LOCAL_RANK"), job, lambda: host, _BELOW_TORCHS)
+
+
+def from_trainer(env: Variables) -> Cluster | None:
+    """Kubeflow Trainer's runtimes for PyTorch and JAX, where a pod's command is not torchrun."""
+    if host := env.text("PET_MASTER_ADDR"):
+        names, job = ("PET_NODE_RANK", "PET_NNODES"), env.text("PET_MASTER_PORT")
+    elif job := env.text("JAX_COORDINATOR_ADDRESS"):
+        names, host = ("JAX_PROCESS_ID", "JAX_NUM_PROCESSES"), job.rpartition(":")[0] or job
+    if not host or not all(map(env.text, names)):
+        return None
+    return _ranked(env, (*names, ""), f"trainer {job}", lambda: host, _BELOW_TORCHS)
 
 
 def first_node(nodes: str) -> str:
@@ -56,7 +111,11 @@ def first_node(nodes: str) -> str:
 
 
 def _ranked(
-    env: Variables, names: Sequence[str], job: str, first_host: Callable[[], str]
+    env: Variables,
+    names: Sequence[str],
+    job: str,
+    first_host: Callable[[], str],
+    ports: range = PORTS,
 ) -> Cluster:
     rank_name, size_name, local_name = names
     size = env.number(size_name, least=1)
@@ -67,7 +126,8 @@ def _ranked(
     if given := env.text("KPS_COORDINATOR"):
         address = Address.parse(given, "KPS_COORDINATOR")
     else:
-        address = Address(first_host(), PORTS[zlib.crc32(job.encode()) % len(PORTS)])
+        port = ports[zlib.crc32(job.encode()) % len(ports)]
+        address = Address.of(first_host(), port, "The launcher's first host")
     workers = [Task("worker", i, None if i else address) for i in range(size - servers)]
     tasks = (*workers, *(Task("ps", i) for i in range(servers)))
     return Cluster(tasks, tasks[rank], job=job, local_index=env.number(local_name, default=0))

@@ -4,8 +4,8 @@ import dataclasses
 import os
 from typing import Any
 
+from kps.cluster import ranked
 from kps.cluster.byteps import from_byteps
-from kps.cluster.ranked import from_mpirun, from_slurm
 from kps.cluster.tasks import WORKER_TYPES, Cluster
 from kps.cluster.tf_config import from_spec, from_tf_config
 from kps.cluster.variables import Variables
@@ -23,7 +23,7 @@ class ClusterResolver:
 
     @classmethod
     def from_env(cls) -> "ClusterResolver":
-        """Reads TF_CONFIG, or else the variables of BytePS, mpirun or srun.
+        """Reads TF_CONFIG, or else the variables of another launcher that kps knows.
 
         With none of them, the result is a job of one.
 
@@ -32,8 +32,18 @@ class ClusterResolver:
         """
         env = Variables(os.environ)
         cluster = from_tf_config(os.environ.get("TF_CONFIG", ""))
-        if cluster == Cluster():  # mpirun comes before Slurm, since it may be running inside it.
-            cluster = from_byteps(env) or from_mpirun(env) or from_slurm(env) or cluster
+        if cluster == Cluster():
+            # A launcher comes before those that it may be running inside.
+            cluster = (
+                from_byteps(env)
+                or (env.text("TORCHELASTIC_RUN_ID") and ranked.from_torchrun(env))
+                or ranked.from_mpirun(env)
+                or ranked.from_mpich(env)
+                or ranked.from_slurm(env)
+                or ranked.from_trainer(env)
+                or ranked.from_torchrun(env)
+                or cluster
+            )
         if env.text(SLOTS_VARIABLE):
             slots = env.number(SLOTS_VARIABLE, least=1)
             cluster = dataclasses.replace(

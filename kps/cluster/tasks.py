@@ -31,6 +31,12 @@ class Address:
             )
         return cls(found[1] or found[2], int(found[3]))
 
+    @classmethod
+    def of(cls, host: str, port: int, source: str) -> "Address":
+        """`host` is as it was typed, and may be a bare IPv6 address."""
+        is_bare = host.count(":") > 1 and not host.startswith("[")
+        return cls.parse(f"[{host}]:{port}" if is_bare else f"{host}:{port}", source)
+
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 

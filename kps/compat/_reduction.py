@@ -60,8 +60,9 @@ class Reduction:
         backend = _backend(given)
         if self.op == "product":
             result = backend.algebra.prod(result, 0)
-        elif self._way(given) != self.op:
-            result = result // session.size()
+        elif self._way(given) != self.op:  # Toward zero.
+            down = abs(result) // session.size()
+            result = backend.algebra.where(result < 0, -down, down)
         return _cast(_scaled(result, self.postscale), backend.spec(given).dtype)
 
     def _sent(self, tensor: Tensor) -> Tensor:

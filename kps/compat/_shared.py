@@ -5,6 +5,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
+from kps.collectives.backend import backend_for
 from kps.collectives.gradients import Options
 from kps.compression import FP16
 from kps.engine.codecs import Compressor, codec_of
@@ -24,6 +25,16 @@ class ReduceOp(enum.Enum):
 class Compression(enum.Enum):
     none = enum.auto()
     fp16 = enum.auto()
+
+    def compress(self, tensor: Any) -> tuple[Any, str]:
+        """For scripts that call it. kps itself rounds in the engine."""
+        backend = backend_for([tensor])
+        spec = backend.spec(tensor)
+        rounds = self is Compression.fp16 and spec.is_float
+        return backend.cast(tensor, "float16") if rounds else tensor, spec.dtype
+
+    def decompress(self, tensor: Any, ctx: str) -> Any:
+        return backend_for([tensor]).cast(tensor, ctx)
 
 
 def refuse(argument: str, value: object, instead: str) -> ConfigError:

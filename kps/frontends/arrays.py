@@ -50,6 +50,9 @@ def length(leaf: Any) -> int:
 def take_rows(leaf: Any, rows: slice) -> Any:
     if is_tf(leaf, "SparseTensor"):
         wanted = range(length(leaf))[rows]
+        if wanted.step == 1:
+            corner = [wanted.start] + [0] * (leaf.shape.rank - 1)
+            return tf.sparse.slice(leaf, corner, [len(wanted), *leaf.shape[1:]])
         leaf = tf.sparse.retain(leaf, leaf.indices[:, 0] % wanted.step == wanted.start)
         steps = tf.constant([wanted.step] + [1] * (leaf.shape.rank - 1), tf.int64)
         return tf.SparseTensor(leaf.indices // steps, leaf.values, [len(wanted), *leaf.shape[1:]])

@@ -19,16 +19,26 @@ _origins: ByIdentity[tuple[Callable[[], Any], list[str]]] = ByIdentity()
 
 
 def shard(data: Any) -> Any:
-    lengths = {_length(leaf) for leaf in arrays.leaves(data)}
-    if len(lengths) != 1:
-        raise ValueError(
-            f"kps.shard needs arrays of one length, but got {sorted(lengths)}. A list of "
-            "arrays counts as several inputs. If they are rows, put them in a tf.ragged.constant."
-        )
+    length_of(data, "kps.shard")
     if session.current().alone:
         return data
     check_same(arrays.fingerprints(data), "arrays")
     return arrays.map_arrays(functools.partial(remembered, _own_rows), data)
+
+
+def length_of(data: Any, function: str) -> int:
+    lengths = {_length(leaf, function) for leaf in arrays.leaves(data)}
+    if len(lengths) != 1:
+        raise ValueError(
+            f"{function} needs arrays of one length, but got {sorted(lengths)}. A list of "
+            "arrays counts as several inputs. If they are rows, put them in a tf.ragged.constant."
+        )
+    return lengths.pop()
+
+
+def look_alike(ours: list[str], theirs: list[str]) -> bool:
+    """One array in common shows the same order, though others may be augmented at random."""
+    return ours == theirs or any(a and a == b for a, b in zip(ours, theirs, strict=False))
 
 
 def remembered(cut: Callable[[Any], Any], whole: Any) -> Any:
@@ -54,13 +64,11 @@ def cut_again(data: Mapping[str, Any]) -> dict[str, Any] | None:
 def check_same(fingerprints: list[str], what: str) -> None:
     if session.current().forked:
         return
-    # One array in common shows the same order, though others may be augmented at random.
     reports = objects.survey("kps.shard", fingerprints)
     first = next(iter(reports.values()))
     reports[session.rank()] = fingerprints  # A newcomer is told what the first workers had.
     for rank, theirs in reports.items():
-        in_common = any(ours and ours == other for ours, other in zip(first, theirs, strict=False))
-        if theirs != first and not in_common:
+        if not look_alike(first, theirs):
             raise ConfigError(
                 f"kps.shard needs the same data in the same order on every worker, but the {what} "
                 f"on rank {rank} and on rank {min(reports)} differ.\n  Shard before you shuffle or "
@@ -73,10 +81,10 @@ def _own_rows(whole: Any) -> Any:
     return arrays.take_rows(whole, slice(session.rank(), None, session.size()))
 
 
-def _length(leaf: Any) -> int:
+def _length(leaf: Any, function: str) -> int:
     if not isinstance(leaf, list | tuple | range) and not len(getattr(leaf, "shape", ())):
         raise TypeError(
-            "kps.shard takes a tf.data.Dataset, a PyDataset, a torch Dataset or DataLoader, "
+            f"{function} takes a tf.data.Dataset, a PyDataset, a torch Dataset or DataLoader, "
             f"arrays, lists or frames, but got a {type(leaf).__name__}. Slice a generator with "
             "itertools.islice(generator, kps.rank(), None, kps.size())."
         )

@@ -13,7 +13,7 @@ from kps.config import Settings
 from kps.engine import nvidia
 from kps.errors import ConfigError, KpsError
 from kps.log import logger
-from kps.runtime import children, pinning, signals
+from kps.runtime import children, imports, pinning, signals, surroundings
 from kps.runtime.job import Job
 from kps.runtime.regrouping import OrphanedError
 
@@ -54,6 +54,12 @@ def init(resolver: Any = None, **settings: Any) -> None:
             job = _join(cluster, loaded)
         _job = job
         children.tell_of(job, cluster)
+        for warning in filter(
+            None, [surroundings.of_job_of_one(cluster), surroundings.of_cores(job)]
+        ):
+            logger.warning("%s", warning)
+        if not job.alone:
+            imports.follow("keras_tuner", "kps.frontends.keras.tuning")
         if not job.alone and nvidia.may_have_gpu():
             pinning.arrange(job.local_rank, job.local_size)
         if job.local_rank == 0 and nvidia.lacks_its_gpu():

@@ -1,8 +1,9 @@
-"""Real launchers: Slurm, mpirun, Ray, bpslaunch, and `kps run` as one task of a cluster."""
+"""Real launchers: Slurm, the MPIs, Ray, bpslaunch, and `kps run` as one task of a cluster."""
 
 import importlib.util
 import os
 import re
+import shlex
 import shutil
 import sys
 import tempfile
@@ -11,6 +12,8 @@ from pathlib import Path
 import pytest
 from harness.hosts import REPORT, named
 from harness.tasks import KPS, ROOT, script, until
+
+from kps.runtime.surroundings import _core_of
 
 BPSLAUNCH = Path(sys.executable).with_name("bpslaunch")
 
@@ -101,6 +104,55 @@ def test_mpirun(hosts, site, need, tmp_path, spread):
     local = ["0/2", "1/2", "0/1"] if spread else ["0/3", "1/3", "2/3"]
     assert ranks_in(output) == [(f"{rank}/3", local[rank]) for rank in range(3)]
     assert "ps 0 is done" in output
+
+
+@pytest.mark.parametrize("spread", [False, True], ids=["one host", "two hosts"])
+def test_mpich(hosts, site, need, tmp_path, spread):
+    need(shutil.which("mpiexec.mpich"), "mpich")
+    bed, agent = hosts(2), tmp_path / "agent"
+    names = {"node-a": bed.ip(0), "node-b": bed.ip(1)}
+    first, second = (named(bed, host, tmp_path, names, own) for host, own in enumerate(names))
+    agent.write_text(f'#!/bin/sh\nshift\nexec {shlex.join(second)} sh -c "$*"\n')
+    agent.chmod(0o700)
+    where = ["-hosts", "node-a:2,node-b:2", "-launcher", "rsh", "-launcher-exec", agent] * spread
+    # Through a shell, as a user's wrapper is, and two jobs at once.
+    command = ["mpiexec.mpich", *where, "-n", 4, "sh", "-c", '"$@"; exit $?', "-", *REPORT]
+    local = ["0/2", "1/2", "0/1"] if spread else ["0/3", "1/3", "2/3"]
+    for job in [site.start([*first, *command], KPS_SERVERS=1) for _ in range(2)]:
+        assert ranks_in(job.succeeds()) == [(f"{rank}/3", local[rank]) for rank in range(3)]
+
+
+@pytest.mark.parametrize("binding", ["core", "none"])
+def test_worker_that_is_bound_to_one_core_is_warned(site, need, binding):
+    need(shutil.which("mpiexec.mpich"), "mpich")
+    cores = {*map(_core_of, os.sched_getaffinity(0))}
+    output = site.start(["mpiexec.mpich", "-bind-to", binding, "-n", 2, *REPORT]).succeeds()
+    assert output.count("may use only one core") == (binding == "core" and len(cores) > 1)
+
+
+def test_kubeflow_trainer_with_kps_run_as_the_command(hosts, site, tmp_path):
+    bed = hosts(2)
+    names = {"mnist-node-0-0.mnist": bed.ip(0)}
+    env = {"PET_NNODES": 2, "PET_MASTER_ADDR": next(iter(names)), "PET_MASTER_PORT": 29500}
+    command = [*KPS, "run", "--per-host", 2, *REPORT]
+    pods = [
+        site.start([*named(bed, i, tmp_path, names), *command], PET_NODE_RANK=i, **env)
+        for i in bed.hosts
+    ]
+    assert ranks_in(pods[1].succeeds()) == [("2/4", "0/2"), ("3/4", "1/2")]
+
+
+@pytest.mark.parametrize(
+    ("env", "advice"),
+    [
+        ({"SLURM_NTASKS": 4}, "with srun"),
+        ({"WORLD_SIZE": 4}, "MASTER_ADDR"),
+        ({"WORLD_SIZE": 1}, ""),
+    ],
+)
+def test_job_of_one_says_if_the_environment_speaks_of_more(site, env, advice):
+    output = site.start(REPORT, **env).succeeds()
+    assert advice in output and ("is 4, but kps has found a job of one" in output) == bool(advice)
 
 
 SLURM_CONF = """

@@ -49,13 +49,22 @@ def test_tfjob_manifest():
     text = (ROOT / "docker" / "tfjob.yaml").read_text()
     manifest = yaml.safe_load(text)
     check_against("KubeflowOrgV1TFJob", manifest)
-    assert {spec["restartPolicy"] for spec in manifest["spec"]["tfReplicaSpecs"].values()} == {
-        "ExitCode"
-    }
+    for spec in manifest["spec"]["tfReplicaSpecs"].values():
+        assert spec["restartPolicy"] == "OnFailure"
+        assert spec["template"]["metadata"]["annotations"] == {"sidecar.istio.io/inject": "false"}
     with pytest.raises(KeyError):
         check_against(
             "KubeflowOrgV1TFJob", yaml.safe_load(text.replace("secretKeyRef", "secretRef"))
         )
+
+
+def test_trainjob_manifest():
+    from kubeflow_trainer_api.models import TrainerV1alpha1TrainJob
+
+    manifest = yaml.safe_load((ROOT / "docker" / "trainjob.yaml").read_text())
+    assert (
+        TrainerV1alpha1TrainJob.from_dict(manifest).to_dict() == manifest
+    )  # It drops the unknown.
 
 
 def test_two_machines_in_five_minutes(hosts, site, tmp_path):

@@ -39,6 +39,12 @@ def test_every_form_of_allreduce(pool, elastic):
                 for result in [*results, b, c, d, e]:
                     assert_close(result, right)
         assert_close(hvd.allreduce(torch.tensor([99 + hvd.rank()], dtype=torch.int8)).item(), 100)
+        assert hvd.allreduce(torch.tensor([5, -5]) * (hvd.rank() == 1)).tolist() == [1, -1]
+        sent, dtype = hvd.Compression.fp16.compress(torch.ones(1))
+        assert (sent.dtype, hvd.Compression.fp16.decompress(sent, dtype).dtype) == (
+            torch.float16,
+            torch.float32,
+        )
         scaled = hvd.allreduce(
             torch.tensor([5]), None, None, hvd.Compression.none, hvd.Sum, 0.5, 1.5
         )

@@ -31,7 +31,7 @@ def need(present, what):
 
 
 def environment(**extra):
-    ours = ("KPS_", "TF_CONFIG", "DMLC_", "SLURM_", "OMPI_")
+    ours = ("KPS_", "TF_CONFIG", "DMLC_", "SLURM_", "OMPI_", "PMI_", "PET_", "WORLD_SIZE")
     clean = {k: v for k, v in os.environ.items() if not k.startswith(ours) or k == "KPS_CACHE_DIR"}
     quiet = {"TF_CPP_MIN_LOG_LEVEL": "2", "PYTHONUNBUFFERED": "1", "CUDA_VISIBLE_DEVICES": ""}
     return clean | quiet | {name: str(value) for name, value in extra.items()}

@@ -16,8 +16,8 @@ from sklearn.datasets import load_digits
 EXAMPLES = ROOT / "examples"
 
 
-def last_figure(site, *command, launch=("-n", 2)):
-    output = site.start([*KPS, "run", *launch, *command]).succeeds()
+def last_figure(site, *command, launch=("-n", 2), **env):
+    output = site.start([*KPS, "run", *launch, *command], **env).succeeds()
     assert "drifted" not in output and "same data" not in output
     return float(re.findall(r"\[worker 0\] [A-Z][^:\n]*: (\d\.\d{4})\n", output)[-1])
 
@@ -90,6 +90,30 @@ def test_movielens_has_the_error_of_plain_keras_also_when_a_server_is_killed(sit
 def test_tfrecords(site, tmp_path):
     site.start([*KPS, "run", "-n", 2, EXAMPLES / "tfrecords.py", tmp_path]).succeeds()
     assert np.mean(np.loadtxt(tmp_path / "predictions.txt") == load_digits().target) > 0.9
+
+
+def test_fine_tuning(site, need):
+    need((older := ROOT / "build" / "keras-hub").exists(), "`make build/keras-hub/installed`")
+    accuracy = last_figure(site, EXAMPLES / "fine_tuning.py", "--epochs", 1, PYTHONPATH=older)
+    assert accuracy > 0.7  # Guessing gets 0.4.
+
+
+def test_tabular(site, need, tmp_path):
+    assert last_figure(site, EXAMPLES / "tabular.py") > 0.25
+    # It has texts, and gaps among its numbers.
+    export = ["Rscript", "-e", 'write.csv(dslabs::gapminder[seq(1, 10545, 5),], "world.csv")']
+    need(shutil.which("Rscript") and not site.start(export, tmp_path).wait(), "r-cran-dslabs")
+    options = ["--data", tmp_path / "world.csv", "--target", "life_expectancy", "--epochs", 4]
+    assert last_figure(site, EXAMPLES / "tabular.py", *options) > 0.85
+
+
+def test_tuning(site, tmp_path):
+    assert last_figure(site, EXAMPLES / "tuning.py", tmp_path, "--trials", 2) > 0.85
+
+
+def test_each_example_has_a_test():
+    tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    assert [path.name for path in EXAMPLES.glob("*.*") if f'"{path.name}"' not in tests] == []
 
 
 def test_first_program_on_tables(site, tmp_path):

@@ -52,7 +52,7 @@ def test_join_lets_a_tape_go_on_with_dense_and_sparse_gradients(pool):
             return rows.values[0, 0], slope
 
         found = [list(map(float, gradients())) for _ in range(3 - 2 * hvd.rank())]
-        return found, hvd.join()
+        return found, int(hvd.join())
 
     assert pool.run(run) == [([[4, 2], [2, 1], [2, 1]], 0), ([[4, 2]], 0)]
 

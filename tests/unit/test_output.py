@@ -1,7 +1,7 @@
 import io
 
 from kps.cli.keep_alives import REPORT_MARK, Relayed
-from kps.cli.output import Console
+from kps.cli.output import Console, Passage
 
 
 class Terminal(io.BytesIO):
@@ -38,3 +38,17 @@ def test_an_agents_report_may_be_cut_anywhere():
         reports, shown = zip(*map(relayed.split, (stream[:cut], stream[cut:], b"")), strict=True)
         assert [report for some in reports for report in some] == [b'["report"]']
         assert b"".join(shown) == b"one\n\x1etwo three\x1e"
+
+
+def test_for_a_notebook_other_lines_wait_for_the_end_of_a_progress_bar():
+    out = io.BytesIO()
+    console = Passage(out, io.BytesIO(), ["a", "b"], "a")
+    for name, data in [
+        ("a", b"1/2"),
+        ("b", b"x\n"),
+        ("a", b"\r2/2\nnext"),
+        ("b", b"y\n"),
+        ("a", b""),
+    ]:
+        console.write(name, 0, data)
+    assert out.getvalue() == b"1/2\r2/2\n[b] x\nnext\n[b] y\n"

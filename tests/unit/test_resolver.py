@@ -159,3 +159,55 @@ def test_tensorflow_resolvers(monkeypatch):
 def test_resolving_imports_no_tensorflow_and_opens_no_socket(site):
     check = script("resolve_quietly")
     site.start(check, TF_CONFIG=PLAIN).succeeds()
+
+
+TORCH = {"RANK": "1", "WORLD_SIZE": "3", "MASTER_ADDR": "torch", "MASTER_PORT": "29500"}
+SRUN = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "0", "SLURM_STEP_NODELIST": "slurm[1-2]"}
+MPICH = {"PMI_RANK": "3", "PMI_SIZE": "4"}
+
+
+@pytest.mark.parametrize(
+    ("env", "host", "rank", "size"),
+    [
+        (TORCH, "torch", 1, 3),
+        (TORCH | {"MASTER_ADDR": " 'fd00::1' "}, "fd00::1", 1, 3),
+        (TORCH | {"LOCAL_WORLD_SIZE": "3"}, "127.0.0.1", 1, 3),
+        (SRUN | TORCH | {"TORCHELASTIC_RUN_ID": "none"}, "torch", 1, 3),
+        (SRUN | TORCH, "slurm1", 0, 2),
+        (SRUN | MPICH, "slurm1", 0, 2),
+        (SRUN | MPICH | {"MPI_LOCALNRANKS": "4"}, "127.0.0.1", 3, 4),
+        (MPICH | {"KPS_COORDINATOR": "given:7"}, "given", 3, 4),
+        (TORCH | {"PET_MASTER_ADDR": "pod", "PET_NNODES": "2", "PET_NODE_RANK": "0"}, "pod", 0, 2),
+        (
+            {
+                "JAX_COORDINATOR_ADDRESS": "pod:29500",
+                "JAX_NUM_PROCESSES": "2",
+                "JAX_PROCESS_ID": "1",
+            },
+            "pod",
+            1,
+            2,
+        ),
+    ],
+)
+def test_innermost_launcher_counts(monkeypatch, env, host, rank, size):
+    cluster = resolve(from_env(monkeypatch, **env))
+    assert (cluster.coordinator.address.host, cluster.me.index, len(cluster.tasks)) == (
+        host,
+        rank,
+        size,
+    )
+    assert cluster.coordinator.address.port != 29500
+
+
+@pytest.mark.parametrize(
+    ("env", "mention"),
+    [
+        (MPICH, "KPS_COORDINATOR"),
+        (TORCH | {"RANK": "3"}, "RANK is '3'"),
+        (TORCH | {"MASTER_ADDR": "a:1"}, "a:1"),
+    ],
+)
+def test_ranked_launchers_name_what_is_wrong(monkeypatch, env, mention):
+    with pytest.raises(kps.ConfigError, match=mention):
+        from_env(monkeypatch, **env)

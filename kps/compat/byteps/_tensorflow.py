@@ -40,7 +40,7 @@ __all__ = [
 ]
 
 
-def init() -> None:
+def init(lazy: bool = True) -> None:
     _session.init()
 
 

@@ -13,5 +13,6 @@ else:
 
 def run(*_: object, **__: object) -> NoReturn:
     raise ConfigError(
-        "kps has no horovod.run. Call the function itself, and start the script with `kps run -n`."
+        "kps has no horovod.run. Use kps.launch(function, workers=N), or start the script with "
+        "`kps run -n N`."
     )

@@ -191,6 +191,10 @@ def broadcast_object_fn(root_rank: int = 0, *, name: str | None = None) -> Calla
     return functools.partial(broadcast_object, root_rank=root_rank, name=name)
 
 
+def join() -> Any:  # type: ignore[no-redef]
+    return tf.constant(_job.join())
+
+
 def size_op(process_set_id: int = 0, name: str | None = None) -> Any:
     if process_set_id:
         _job.ProcessSet(process_set_id)

@@ -1,5 +1,6 @@
 """A worker's part of a `PyDataset`."""
 
+import sys
 from typing import Any
 
 import keras
@@ -16,18 +17,19 @@ def shard(data: Any) -> Any:
     return shards.remembered(PyDatasetShard, data)
 
 
-class PyDatasetShard(keras.utils.PyDataset):
-    def __init__(self, whole: Any) -> None:
+class PyDatasetPart(keras.utils.PyDataset):
+    """Some batches of another."""
+
+    def __init__(self, whole: Any, batches: range) -> None:
         super().__init__(whole.workers, whole.use_multiprocessing, whole.max_queue_size)
-        self.whole, self._rank, self._size = whole, session.rank(), session.size()
+        self.whole, self._batches = whole, batches
 
     def __getitem__(self, index: int) -> Any:
-        return self.whole[index * self._size + self._rank]
+        return self.whole[self._batches[index]]
 
     @property
     def num_batches(self) -> int | None:
-        whole = self.whole.num_batches
-        return None if whole is None else len(range(self._rank, whole, self._size))
+        return len(self._batches)
 
     def __len__(self) -> int:
         if self.num_batches is None:
@@ -39,3 +41,13 @@ class PyDatasetShard(keras.utils.PyDataset):
 
     def on_epoch_end(self) -> None:
         self.whole.on_epoch_end()
+
+
+class PyDatasetShard(PyDatasetPart):
+    def __init__(self, whole: Any) -> None:
+        super().__init__(whole, range(session.rank(), sys.maxsize, session.size()))
+
+    @property
+    def num_batches(self) -> int | None:
+        whole, own = self.whole.num_batches, self._batches
+        return None if whole is None else len(range(own.start, whole, own.step))

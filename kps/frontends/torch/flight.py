@@ -26,13 +26,12 @@ def average_at_once(weights: Sequence[Any], options: Options) -> None:
         phases = averaging.phases(backend, [p.grad for p in parameters], weights, options, None)
         for parameter, mean in zip(parameters, averaging.run(backend, phases)[0], strict=True):
             if mean is not None:
-                _store(parameter, parameter.grad, mean, not options.sparse_as_dense)
+                _store(parameter, parameter.grad, mean)
 
 
-def _store(parameter: Tensor, own: Tensor, mean: Tensor, keeps_sparse: bool) -> None:
+def _store(parameter: Tensor, own: Tensor, mean: Tensor) -> None:
     if own.is_sparse:
-        keeps = keeps_sparse and not mean.is_sparse
-        parameter.grad = mean.to_sparse(own.sparse_dim()) if keeps else mean
+        parameter.grad = mean if mean.is_sparse else mean.to_sparse(own.sparse_dim())
     elif own.data_ptr() != mean.data_ptr():
         own.copy_(mean)
 
@@ -51,7 +50,6 @@ class Flight:
         for i, gradient in self._gradients.items():
             gradients[i] = gradient
         self._packing = Packing(backend, gradients, weights, options, None, [bucket])
-        self._keeps_sparse = not options.sparse_as_dense
         self._update: Callable[[list[Tensor]], None] | None = None
         self.has_landed = False
         # Where workers may be lost, the exchange must be one call that can be made again.
@@ -87,7 +85,7 @@ class Flight:
             )
             means = self._packing.unpack(results)
             for parameter, (i, own) in zip(self.parameters, self._gradients.items(), strict=True):
-                _store(parameter, own, means[i], self._keeps_sparse)
+                _store(parameter, own, means[i])
             if self._update:
                 self._apply(self._update)
         self._gradients, self._handles = {}, None

@@ -37,14 +37,39 @@ def shard(data: Any) -> Any:
     return shards.remembered(_of_loader if is_loader else _of_dataset, data)
 
 
-def _check_loader(loader: Any) -> None:
+def is_in_order(loader: Any) -> bool:
+    """Whether its batches are known to be its dataset's examples, one after another."""
+    return _is_plain(loader) and type(loader.sampler) is utils.SequentialSampler
+
+
+def some_batches(loader: Any, batches: range) -> Any:
+    """Of one that is in order."""
+    each = loader.batch_size or 1
+    rows = range(len(loader.dataset))[batches.start * each : batches.stop * each]
+    return _like(loader, utils.Subset(loader.dataset, rows), shuffles=False)
+
+
+def identity(dataset: Any) -> list[int]:
+    """Its examples may be augmented at random, so this covers only the choice of them."""
+    own = [len(dataset)]
+    while isinstance(dataset, utils.Subset):
+        own.append(hash(tuple(map(int, dataset.indices))))
+        dataset = dataset.dataset
+    return own
+
+
+def _is_plain(loader: Any) -> bool:
     sampler = loader.sampler
     is_plain = isinstance(loader.dataset, utils.IterableDataset)
     is_plain |= type(sampler) is utils.SequentialSampler
     if type(sampler) is utils.RandomSampler:
         is_plain = not sampler.replacement and len(sampler) == len(loader.dataset)
     has_own_batches = loader.batch_sampler is not None and not loader.batch_size
-    if type(loader) is not utils.DataLoader or not is_plain or has_own_batches:
+    return type(loader) is utils.DataLoader and is_plain and not has_own_batches
+
+
+def _check_loader(loader: Any) -> None:
+    if not _is_plain(loader):
         raise ConfigError(
             "kps.shard cannot divide a DataLoader that has a class or a sampler of its own.\n"
             "  Make it from kps.shard(dataset). One that has a DistributedSampler needs no "
@@ -71,10 +96,13 @@ def _warn_if_uneven(loader: Any) -> None:
 
 
 def _of_loader(loader: Any) -> Any:
-    options = {name: getattr(loader, name) for name in _OPTIONS.split()}
     part = _of_dataset(loader.dataset)
-    shuffles = type(loader.sampler) is utils.RandomSampler and len(part) > 0
-    return utils.DataLoader(part, shuffle=shuffles, **options)
+    return _like(loader, part, type(loader.sampler) is utils.RandomSampler and len(part) > 0)
+
+
+def _like(loader: Any, dataset: Any, shuffles: bool) -> Any:
+    options = {name: getattr(loader, name) for name in _OPTIONS.split()}
+    return utils.DataLoader(dataset, shuffle=shuffles, **options)
 
 
 def _of_dataset(dataset: Any) -> Any:
@@ -85,11 +113,7 @@ def _of_dataset(dataset: Any) -> Any:
 
 
 def _check_same(dataset: Any) -> None:
-    # Its examples may be augmented at random, so only the choice of them is compared.
-    own = [len(dataset)]
-    while isinstance(dataset, utils.Subset):
-        own.append(hash(tuple(map(int, dataset.indices))))
-        dataset = dataset.dataset
+    own = identity(dataset)
     for rank, theirs in objects.survey("kps.shard", own).items():
         if theirs != own:
             raise ConfigError(

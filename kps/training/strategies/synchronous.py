@@ -27,7 +27,7 @@ class Synchronous(Strategy):
     ) -> Averaged:
         backend, options, local = self.backend, self.options, self.options.local
         shared = [i for i, variable in enumerate(variables) if not (local and variable in local)]
-        means, done = [], True
+        means, done = list[Tensor](), True
         if shared:
             sent = [gradients[i] for i in shared], [variables[i] for i in shared]
             means, done = averaging.run(backend, averaging.phases(backend, *sent, options, count))
