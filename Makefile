@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 ENGINE_SOURCES := $(shell find kps/engine/csrc -type f)
 CXX_FILES := $(shell find kps/engine/csrc ops tests benchmarks -name '*.cc' -o -name '*.h')
 OTHERS := build/venv-jax-torch
-ON_EACH := tests/keras_jobs tests/tables tests/elastic tests/differential tests/backends tests/release/test_release.py::test_training_goes_on_to_the_weights_that_it_would_have_reached
+ON_EACH := tests/manual tests/keras_jobs tests/tables tests/elastic tests/differential tests/backends tests/release/test_release.py::test_training_goes_on_to_the_weights_that_it_would_have_reached
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
 demo: $(VENV)/installed-demo ## Train on 2 workers and 1 ps task
@@ -32,6 +32,9 @@ lint: $(VENV)/installed ## Check style, types and layering
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
+docs: $(VENV)/installed ## The manual as a site, in build/site
+	$(BIN)/mkdocs build
+
 format: $(VENV)/installed
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
@@ -57,7 +60,7 @@ test-versions: ## The core tests on the oldest, a middle and the newest TensorFl
 test-install: ## Install from a wheel and from git, and change TensorFlow under the install
 	PYTHON=$(PYTHON) tests/install.sh
 
-test-image: ## Build the CPU and server images, and train in them
+test-image: ## Build the images, and train in them
 	tests/image.sh
 
 bench: $(VENV)/installed $(OTHERS)/installed build/peers/installed ## kps beside its peers; needs root
@@ -94,4 +97,4 @@ $(VENV)/installed-demo: pyproject.toml setup.py $(ENGINE_SOURCES)
 	$(BIN)/pip install -q -e '.[tensorflow,examples]'
 	touch $@
 
-.PHONY: demo test test-all test-backends lint format test-engine test-gpu-engine test-gpu test-differential test-versions test-install test-image bench chaos
+.PHONY: demo test test-all test-backends lint docs format test-engine test-gpu-engine test-gpu test-differential test-versions test-install test-image bench chaos

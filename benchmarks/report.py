@@ -30,7 +30,7 @@ def draw(bars: dict[str, float], path: Path) -> None:
     colours = ["#1f6fb4" if name.startswith("kps") else "#9a9a9a" for name in names]
     axes.bar_label(axes.barh(names, [bars[name] for name in names], color=colours), fmt=" %.2f")
     axes.set_title("ResNet-50's gradients, 4 worker hosts, 400 Mbit/s", loc="left")
-    axes.set_xlabel("time over M/B (shorter is better)")
+    axes.set_xlabel("time, where 1 is sending them once (shorter is better)")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
 

@@ -106,7 +106,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
 
 @dataclass(frozen=True)
 class Settings:
-    """See docs/reference.md for what each one means."""
+    """See docs/settings.md for what each one means."""
 
     start_timeout: float = 300.0
     peer_timeout: float = 15.0

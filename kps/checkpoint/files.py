@@ -1,4 +1,4 @@
-"""The files of `BackupAndRestore`. docs/reliability.md describes their format."""
+"""The files of `BackupAndRestore`. docs/formats.md describes their format."""
 
 import contextlib
 import hashlib

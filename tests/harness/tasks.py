@@ -186,8 +186,8 @@ class Site:
         self._processes.append(Process(command, environment(**env), cwd))
         return self._processes[-1]
 
-    def task(self, cluster, kind, index, command, **env):
-        return self.start(command, TF_CONFIG=tf_config(cluster, kind, index), **env)
+    def task(self, cluster, kind, index, command, cwd=None, **env):
+        return self.start(command, cwd, TF_CONFIG=tf_config(cluster, kind, index), **env)
 
     def job(self, cluster, command, **env):
         """Starts the same command on every task, and returns the processes by task name."""

@@ -116,14 +116,6 @@ def test_each_example_has_a_test():
     assert [path.name for path in EXAMPLES.glob("*.*") if f'"{path.name}"' not in tests] == []
 
 
-def test_first_program_on_tables(site, tmp_path):
-    page = (ROOT / "docs" / "tables.md").read_text()
-    (tmp_path / "train.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
-    job = site.job(site.cluster(worker=2, ps=2), Warm([tmp_path / "train.py"]))
-    losses = re.findall(r"loss: (\S+)", job["worker 0"].succeeds())
-    assert float(losses[-1]) < float(losses[0])
-
-
 def test_readme(site, tmp_path):
     code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     (tmp_path / "train.py").write_text(code)

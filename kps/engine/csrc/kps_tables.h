@@ -71,7 +71,7 @@ typedef struct {
   int64_t rows[KPS_BUCKETS];  // -1 for a bucket that it does not hold.
 } kps_holding;
 
-// A block is this, then the entries in the order of their keys, then the rows. See docs/tables.md.
+// A block is this, then the entries in the order of their keys, then the rows. See docs/formats.md.
 #define KPS_BLOCK_MAGIC 0x3152504b  // "KPR1"
 enum { KPS_FIRST_BLOCK = 1, KPS_LAST_BLOCK = 2, KPS_WHOLE_BUCKET = 4 };
 typedef struct {
