@@ -2,6 +2,8 @@
 
 import collections
 import ctypes
+import itertools
+import math
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -22,7 +24,7 @@ _spare: collections.deque[Array] = collections.deque(maxlen=1)
 
 
 class ArrayExchange(Exchange):
-    """Starts when it is made. Call `result` exactly once.
+    """Starts when it is made. Call `result` or `joined` exactly once.
 
     Args:
         arrays: For a reduction, all of one dtype.
@@ -50,15 +52,33 @@ class ArrayExchange(Exchange):
 
     def result(self) -> dict[int, Array]:
         """The outputs by position or, for a gather, each contributor's array by rank."""
-        with self:
-            if not self._gathers:
+        if not self._gathers:
+            with self:
                 return dict(enumerate(self._outputs))
-            (source, counts), like, parts = self.gathered(), self._outputs[-1], {}
-            for rank, rows in counts.items():
-                part = parts[rank] = np.empty((rows, *like.shape[1:]), like.dtype)
-                ctypes.memmove(part.ctypes.data, source, part.nbytes)
-                source += part.nbytes
-            return parts
+        whole, counts = self.joined()
+        ends = itertools.accumulate(counts.values())
+        return {
+            rank: whole[end - counts[rank] : end] for rank, end in zip(counts, ends, strict=True)
+        }
+
+    def joined(self) -> tuple[Array, dict[int, int]]:
+        """In place of `result`, for a gather: all rows, and how many of them each rank gave."""
+        with self:
+            (address, counts), like = self.gathered(), self._outputs[-1]
+            shape = sum(counts.values()), *like.shape[1:]
+            if not (size := math.prod(shape) * like.itemsize):
+                return np.empty(shape, like.dtype), counts
+            memory = _Memory(address, size)
+            self.release_with(memory)
+        return np.asarray(memory).view(like.dtype).reshape(shape), counts
+
+
+class _Memory:
+    """The engine's. An array that is made from this keeps it alive."""
+
+    def __init__(self, address: int, size: int) -> None:
+        form = {"version": 3, "typestr": "|u1", "shape": (size,)}
+        self.__array_interface__ = form | {"data": (address, False)}
 
 
 def run_prepared(engine: Engine, request: CRequest, array: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -129,6 +130,11 @@ class Exchange:
     def __exit__(self, *_: object) -> None:
         self._engine.library.kps_release(self._handle)
         self._engine.in_flight.pop(id(self), None)
+
+    def release_with(self, owner: object) -> None:
+        """Lets its results last past the exit, for as long as `owner` does."""
+        weakref.finalize(owner, self._engine.library.kps_release, self._handle).atexit = False
+        self._handle = 0
 
     def is_over(self, seconds: float = 0) -> bool:
         """After waiting for at most so long. If so, entering it takes no time."""

@@ -77,15 +77,15 @@ def start(requests: Sequence[Request]) -> list[ArrayExchange]:
 
 def wait(requests: Sequence[Request], handles: Sequence[ArrayExchange]) -> Results:
     with session.current().explaining(KpsError):
-        results = [list(handle.result().values()) for handle in handles]
-    tensors = list(map(_joined, requests, results))
+        tensors = list(map(_result, requests, handles))
     return Results(tensors, not any(handle.was_cancelled for handle in handles))
 
 
-def _joined(request: Request, parts: list[Array]) -> list[Array]:
-    if request.op == Op.ALLTOALLV:
-        return [np.array(list(map(len, parts)), "int32"), np.concatenate(parts)]
-    return [np.concatenate(parts)] if request.op == Op.GATHER else parts
+def _result(request: Request, handle: ArrayExchange) -> list[Array]:
+    if request.op not in (Op.GATHER, Op.ALLTOALLV):
+        return list(handle.result().values())
+    whole, counts = handle.joined()
+    return [whole] if request.op == Op.GATHER else [np.array([*counts.values()], "int32"), whole]
 
 
 def run(requests: Sequence[Request]) -> Results:

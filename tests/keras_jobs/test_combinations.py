@@ -5,7 +5,7 @@ import itertools
 import keras
 import numpy as np
 import pytest
-from harness.models import BATCH, Together
+from harness.models import BATCH, Together, assert_same_bits
 from harness.tasks import ROOT
 
 import kps
@@ -38,12 +38,9 @@ def train(table=False, accumulation=None, synchronized=False, elastic=False, **o
         [keras.Input((), dtype="int32"), embedding(9, 3), *middle, keras.layers.Dense(1)]
     )
     keys = np.arange(4 * BATCH, dtype="int32") % 9
-    try:
-        optimizer = keras.optimizers.SGD(gradient_accumulation_steps=accumulation)
-        model.compile(kps.DistributedOptimizer(optimizer, **options), "mse")
-        Together().fit(model, keys, keys / 9)
-    except (kps.KpsError, ValueError) as error:
-        return str(error)
+    optimizer = keras.optimizers.SGD(gradient_accumulation_steps=accumulation)
+    model.compile(kps.DistributedOptimizer(optimizer, **options), "mse")
+    Together().fit(model, keys, keys / 9)
     return model.layers[-1].get_weights()
 
 
@@ -58,20 +55,10 @@ PAIRS = [
 def test_pair_works_or_is_refused_as_the_table_says(pool, pair):
     options = FEATURES[pair[0]] | FEATURES[pair[1]]
     settings = {"min_workers": 2} if "elastic" in options else {}
-    outcomes = pool._outcomes(lambda: train(**options), 2, transport="tcp", **settings)
-    results = [each.value for each in outcomes]
-    found = (
-        "no"
-        if all(isinstance(r, str) or r is None for r in results)
-        else "off"
-        if " is off" in pool.logs[0]
-        else "yes"
-    )
-    print(
-        "FOUND",
-        pair,
-        found,
-        str(results[0])[:200] if found == "no" else "",
-        outcomes[0].trace[-200:],
-    )
-    assert found
+    cell, run = promised()[frozenset(pair)], lambda: train(**options)
+    if cell == "no":
+        return pool.fail(run, (kps.ConfigError, ValueError), "cannot", transport="tcp", **settings)
+    results = pool.run(run, transport="tcp", **settings)
+    assert_same_bits(results)
+    assert np.abs(results[0][1]) > 1e-3  # The bias begins at zero.
+    assert cell == ("off" if " is off" in pool.logs[0] else "yes")

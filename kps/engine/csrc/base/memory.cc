@@ -1,5 +1,8 @@
 #include "base/memory.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstring>
 #include <new>
@@ -26,6 +29,14 @@ Bytes Bytes::allocate(uint64_t size) {
   void *const block = operator new(room), *data = block;
   std::align(64, size, data, room);
   return {data, size, {block, [](void* freed) { operator delete(freed); }}};
+}
+
+Bytes Bytes::allocate_in_huge_pages(uint64_t size) {
+  Bytes made = allocate(size);
+  const uint64_t page = getpagesize(), skipped = -uintptr_t(made.data()) % page;
+  if (size >= 4 << 20)
+    madvise(made.data() + skipped, (size - skipped) / page * page, MADV_HUGEPAGE);
+  return made;
 }
 
 Bytes Bytes::copy_of(std::string_view text) {

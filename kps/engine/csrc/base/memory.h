@@ -18,6 +18,8 @@ class Bytes {
   Bytes() = default;
   Bytes(void* data, uint64_t size, std::shared_ptr<void> owner = nullptr);
   static Bytes allocate(uint64_t size);
+  // For what is written once, when page faults could take longer than the writing.
+  static Bytes allocate_in_huge_pages(uint64_t size);
   static Bytes copy_of(std::string_view text);
 
   void append(const void* data, uint64_t size);

@@ -1,11 +1,14 @@
 #include "exchange/match.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "base/failure.h"
 
 namespace kps {
 namespace {
+
+constexpr uint64_t kLeastSlice = 128 << 10, kMostSlices = 64;
 
 Verdict verdict_of(const Plan& plan, uint64_t id, const Offer& first) {
   Verdict verdict;
@@ -41,8 +44,8 @@ void add(std::vector<Part>& parts, int source, int target, uint64_t size, uint64
 
 uint64_t row_bytes(const Member& member) { return member.rows ? member.bytes / member.rows : 0; }
 
-// By target, so that a part's server tends to be on its target's host. Each target begins with
-// another source, or all servers would wait for one link.
+// By target, so that a part's server tends to be on its target's host. A target's sources take
+// turns, each with a slice, or several servers would wait for one link while others are idle.
 std::vector<Part> all_to_all(const std::vector<Member>& members) {
   std::vector<Part> parts;
   const int count = members.size();
@@ -52,11 +55,13 @@ std::vector<Part> all_to_all(const std::vector<Member>& members) {
       const Member& member = members[source];
       starts[source + 1] = starts[source] + member.splits.at(target) * row_bytes(member);
     }
-    for (int turn = 0; turn < count; ++turn) {
-      const int source = (target + turn) % count;
+    const int slices = std::clamp<uint64_t>(starts[count] / count / kLeastSlice, 1, kMostSlices);
+    for (int turn = 0; turn < slices * count; ++turn) {
+      const int source = (target + turn) % count, slice = turn / count;
       const uint64_t size = starts[source + 1] - starts[source];
-      add(parts, source, target, size, sent[source], starts[source]);
-      sent[source] += size;
+      const uint64_t begin = size * slice / slices, end = size * (slice + 1) / slices;
+      add(parts, source, target, end - begin, sent[source], starts[source] + begin);
+      sent[source] += end - begin;
     }
   }
   return parts;

@@ -201,8 +201,8 @@ void Negotiator::rule(const Announcements& all, bool cancelled) {
     has_data &= announce.has_data;
   }
   if (is_all_to_all(first.op)) {  // Each chunk keeps only two hosts busy.
-    verdict.window.stripe *= plan_.worker_hosts;
-    verdict.window.ahead *= plan_.worker_hosts;
+    verdict.window.stripe *= 2 * plan_.worker_hosts;
+    verdict.window.ahead *= 2 * plan_.worker_hosts;
   }
   for (const auto& [rank, arrival] : barrier_.by_rank) {
     verdict.zeros += arrival.argument == KPS_AS_ZEROS && first.parties.empty() && !all.count(rank);
