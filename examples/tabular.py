@@ -32,7 +32,9 @@ def as_inputs(frame: pd.DataFrame, medians: pd.Series) -> Columns:
     """One input for all numbers, and one for each column of categories."""
     inputs = {"numbers": tf.constant(frame[medians.index].fillna(medians).to_numpy("float32"))}
     for number, name in enumerate(frame.columns.drop(medians.index)):
-        inputs[f"category_{number}"] = tf.constant(frame[[name]].fillna("").to_numpy(str))
+        inputs[f"category_{number}"] = tf.constant(
+            np.char.strip(frame[[name]].fillna("").to_numpy(str))
+        )
     return {name: values for name, values in inputs.items() if values.shape[1]}
 
 
@@ -66,6 +68,8 @@ def main() -> None:
     y = frame.pop(options.target).to_numpy("float32")[:, None]
     held_out = len(frame) // 5
     medians = frame[held_out:].median(numeric_only=True).fillna(0)
+    if kps.rank() == 0:  # One stray word makes a column of numbers one of categories.
+        print("Categories:", frame.drop(columns=medians.index).nunique().to_dict())
     own_frame, own_y = kps.shard((frame[held_out:], y[held_out:]))
     own_x = as_inputs(own_frame, medians)
 

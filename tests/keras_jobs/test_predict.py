@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
-from harness.models import BACKEND, assert_close, assert_same_bits, data, mlp
+from harness.models import BACKEND, Together, assert_close, assert_same_bits, data, mlp
 
 import kps
 from kps.frontends.optional import tf
@@ -141,3 +141,16 @@ def test_share_of_a_lost_worker_is_made_up_for():
     cloudpickle.register_pickle_by_value(sys.modules[__name__])
     results = kps.launch(run, workers=3, min_workers=2)
     assert_close(results, [mlp(0).predict(data(99)[0], verbose=0)] * 2)
+
+
+def test_model_with_a_sharded_table(pool):
+    def run():
+        keys = np.arange(50, dtype="int32") % 9
+        table = kps.layers.ShardedEmbedding(9, 2)
+        model = keras.Sequential([keras.Input((), dtype="int32"), table])
+        model.compile(kps.DistributedOptimizer("sgd"), "mse")
+        Together().fit(model, keys, np.ones((50, 2)))
+        return kps.predict(model, keys, batch_size=8, verbose=0), table.read_rows(keys)
+
+    for predicted, rows in pool.run(run, servers=1):
+        np.testing.assert_array_equal(predicted, rows)

@@ -15,21 +15,24 @@ _apart: ByIdentity[bool] = ByIdentity()
 
 def set_apart(variable: Any) -> None:
     """From now on `fit` neither compares it between workers, nor sends it."""
-    _apart.setdefault(_held(variable), True)
+    _mark(_apart, variable)
 
 
 def is_apart(variable: Any) -> bool:
-    return bool(_apart.get(_held(variable)))
+    return bool(_apart.get(variable))
 
 
 def slots_apart(optimizer: Any) -> list[Any]:
-    """Keras's optimizers keep their state in lists, with an entry for each variable."""
-    marks = list(map(is_apart, internals.built_for(optimizer)))
-    lists = (held for held in vars(optimizer).values() if any(marks) and isinstance(held, list))
-    aligned = (
-        held for held in lists if len(held) == len(marks) and held is not optimizer.variables
-    )
-    return [slot for held in aligned for slot, mark in zip(held, marks, strict=True) if mark]
+    """Keras's optimizers keep their state in lists, with an entry named after each variable."""
+    variables = internals.built_for(optimizer)
+    apart = {i: label_of(v).replace("/", "_") for i, v in enumerate(variables) if is_apart(v)}
+    lists = (held for held in vars(optimizer).values() if apart and isinstance(held, list))
+    return [
+        held[i]
+        for held in lists
+        for i, prefix in apart.items()
+        if len(held) == len(variables) and getattr(held[i], "name", "").startswith(prefix)
+    ]
 
 
 def refuse(variables: Iterable[Any], feature: str) -> None:
@@ -53,13 +56,13 @@ class Unaveraged:
 
     def add(self, variable: Any) -> None:
         set_apart(variable)
-        self._known.setdefault(_held(variable), True)
+        _mark(self._known, variable)
 
     def __contains__(self, variable: object) -> bool:
-        return bool(self._known.get(_held(variable)))
+        return bool(self._known.get(variable))
 
 
-def _held(variable: Any) -> Any:
-    """On TensorFlow, a tape may be given either. On other back ends the value is replaced."""
-    wraps = isinstance(variable, keras.Variable) and internals.BACKEND == "tensorflow"
-    return variable.value if wraps else variable
+def _mark(marks: ByIdentity[bool], variable: Any) -> None:
+    marks.setdefault(variable, True)
+    if isinstance(variable, keras.Variable) and internals.BACKEND == "tensorflow":
+        marks.setdefault(variable.value, True)  # A tape may be given either.
