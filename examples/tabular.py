@@ -25,6 +25,8 @@ def load(path: str | None, target: str) -> pd.DataFrame:
     frame = pd.read_csv(path, skipinitialspace=True).rename(columns=str.strip)
     if target not in frame.select_dtypes("number"):
         raise SystemExit(f"{path} has no column of numbers named {target!r}:\n{frame.dtypes}")
+    if infinite := list(frame.columns[frame.isin([np.inf, -np.inf]).any()]):
+        raise SystemExit(f"{path} has infinite values in {infinite}. Leave those cells empty.")
     return frame.dropna(subset=target).dropna(axis="columns", how="all")
 
 

@@ -1,10 +1,13 @@
 """A function and its outcome, on their way between `kps.launch` and its workers."""
 
+import contextlib
 import inspect
 import linecache
 import marshal
+import operator
 import pickle
 import sys
+import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -13,6 +16,10 @@ from typing import IO, Any, NamedTuple
 import cloudpickle
 
 COMMAND = [sys.executable, "-P", "-m", "kps.cli.launched"]
+_KERAS_BASES = (
+    "Layer Loss Metric Optimizer Initializer Regularizer constraints.Constraint "
+    "optimizers.schedules.LearningRateSchedule"
+)
 
 
 class Outcome(NamedTuple):
@@ -24,21 +31,62 @@ class Outcome(NamedTuple):
     @classmethod
     def of_result(cls, rank: int, result: object) -> "Outcome":
         try:
-            return cls(rank, time.monotonic(), cloudpickle.dumps(result))
+            pickled = cloudpickle.dumps((_own_keras_classes(), cloudpickle.dumps(result)))
         except Exception as error:
             raise TypeError(
                 f"kps.launch cannot bring back this {type(result).__name__}: {error}\n  Return "
                 "numbers, arrays, a Keras model, or the name of a file."
             ) from error
+        return cls(rank, time.monotonic(), pickled)
 
     @classmethod
     def of_error(cls, rank: int, error: BaseException) -> "Outcome":
         now, text = time.monotonic(), "".join(traceback.format_exception(error))
+        for form in error, _WithoutConstructor(error):
+            with contextlib.suppress(Exception):
+                if str(pickle.loads(pickled := cloudpickle.dumps(form))) == str(error):
+                    return cls(rank, now, pickled, text)
+        return cls(rank, now, pickle.dumps(RuntimeError(f"{type(error).__name__}: {error}")), text)
+
+    def result(self) -> Any:
+        """A Keras model is saved with only the names of its classes and functions."""
+        classes, pickled = pickle.loads(self.pickled)
+        known = {k: v for k, v in vars(sys.modules["__main__"]).items() if inspect.isfunction(v)}
+        keras = sys.modules.get("keras")
         try:
-            pickle.loads(pickled := cloudpickle.dumps(error))
-        except Exception:  # Such as one whose constructor takes other arguments than it keeps.
-            pickled = pickle.dumps(RuntimeError(f"{type(error).__name__}: {error}"))
-        return cls(rank, now, pickled, text)
+            with (
+                keras.saving.custom_object_scope(known | classes)
+                if keras
+                else contextlib.nullcontext()
+            ):
+                return pickle.loads(pickled)
+        except Exception as error:
+            with tempfile.NamedTemporaryFile(prefix="kps-result-", delete=False) as file:
+                file.write(pickled)
+            error.add_note(
+                f"The result of worker {self.rank} is kept for pickle.load in {file.name}."
+            )
+            raise
+
+
+class _WithoutConstructor:
+    """For an exception whose constructor takes other arguments than it keeps."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        kind = type(self._error)
+        return kind.__new__, (kind, *self._error.args), vars(self._error)
+
+
+def _own_keras_classes() -> dict[str, type]:
+    if not (keras := sys.modules.get("keras")):
+        return {}
+    found = [operator.attrgetter(name)(keras) for name in _KERAS_BASES.split()]
+    for kind in found:
+        found += kind.__subclasses__()
+    return {kind.__name__: kind for kind in found if kind.__module__ == "__main__"}
 
 
 class _Pickler(cloudpickle.Pickler):

@@ -23,7 +23,7 @@ from kps import config
 from kps.cli import calls
 from kps.cli.calls import Outcome
 from kps.cli.keep_alives import Watchdog
-from kps.errors import PeerLostError
+from kps.errors import ConfigError, PeerLostError
 
 T = TypeVar("T")
 
@@ -61,7 +61,11 @@ def launch(
     for name, count, least in ("workers", workers, 1), ("servers", servers, 0):
         if not isinstance(count, numbers.Integral) or count < least:
             raise ValueError(f"{name} must be a whole number of {least} or more, but is {count!r}.")
-    is_elastic = config.Settings.load(settings).min_workers > 0
+    try:
+        is_elastic = config.Settings.load(settings).min_workers > 0
+    except ConfigError as error:
+        error.add_note("The keywords of kps.launch are settings. Pass arguments by position.")
+        raise
     environment = config.environment() | config.variables_for(settings)
     with contextlib.ExitStack() as stack:
         files = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(workers + 1)]
@@ -71,7 +75,7 @@ def launch(
         outcomes = sorted(filter(None, map(calls.outcome_in, files[1:])))
     results = [each for each in outcomes if not each.traceback]
     if not status and (is_elastic or len(results) == workers):
-        return [pickle.loads(each.pickled) for each in results]
+        return [each.result() for each in results]
     raise _first_error([each for each in outcomes if each.traceback], status)
 
 

@@ -5,6 +5,7 @@ import queue
 import re
 import signal
 import sys
+import tempfile
 import threading
 import time
 
@@ -56,8 +57,21 @@ def test_first_exception_comes_back_with_its_traceback():
     assert re.search(
         r"On worker 1:.*in fail_on_one\n +raise error", str(caught.value.__cause__), re.S
     )
-    with pytest.raises(RuntimeError, match="OddError: ab"):
+    with pytest.raises(OddError, match="ab"):
         kps.launch(fail_on_one, lambda: OddError("a", "b"), workers=2)
+    with pytest.raises(RuntimeError, match="KeyError: <unlocked"):
+        kps.launch(fail_on_one, lambda: KeyError(threading.Lock()), workers=2)
+
+
+def test_result_that_cannot_be_opened_is_kept(monkeypatch, tmp_path):
+    class Unopenable:
+        def __reduce__(self):
+            return int, ("a long run's result",)
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with pytest.raises(ValueError, match="is kept for pickle"):
+        kps.launch(Unopenable, workers=1)
+    assert [b"a long run's result" in path.read_bytes() for path in tmp_path.iterdir()] == [True]
 
 
 @pytest.mark.parametrize("end", [lambda: os.kill(os.getpid(), signal.SIGKILL), sys.exit])
@@ -185,8 +199,16 @@ kps.init()
 keras.mixed_precision.set_global_policy("mixed_bfloat16")
 given = keras.Sequential([keras.Input((1,)), Twice()])
 
+def never_registered(y, predicted):
+    return predicted
+
 def again():
+    class Inner(keras.layers.Identity):
+        pass
+
     own = float(given(np.ones((1, 1)))[0, 0]) * kps.rank()
+    given.add(Inner())
+    given.compile(loss=never_registered)
     return given, float(clipped(kps.push_pull(tf.constant(own), op="sum"))), Twice().compute_dtype
 
 (back, *rest), _ = kps.launch(again, workers=2)

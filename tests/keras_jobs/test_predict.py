@@ -124,6 +124,10 @@ def test_what_would_give_wrong_results_is_refused_and_the_job_goes_on(pool):
         ]:
             with pytest.raises(kps.ConfigError, match=words):
                 kps.predict(model, given, verbose=0)
+        with pytest.raises(
+            (ValueError, RuntimeError), match="failed on rank 0" * kps.rank() or None
+        ):
+            kps.predict(mlp(0), x[:1, :5], verbose=0)
         return len(kps.predict(mlp(0), x, verbose=0))
 
     assert pool.run(run) == [40, 40]

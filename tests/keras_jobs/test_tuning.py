@@ -1,9 +1,12 @@
 """A search of KerasTuner as one job."""
 
+from pathlib import Path
+
 import keras
 import numpy as np
 import pytest
 from harness.models import Alone, Together, assert_close, assert_same_bits, data, mlp, reset
+from harness.tasks import until
 
 import kps
 
@@ -64,6 +67,19 @@ def test_search_goes_on_from_a_directory_that_only_rank_zero_has(pool, tmp_path)
     assert set(first[0][1]) < set(second[0][1])
     assert_same_bits([second[0][1:], *(each[1:] for each in again)])
     assert [path.name for path in tmp_path.iterdir()] == ["0"]
+
+
+def test_copy_of_the_directory_goes_with_a_killed_worker(pool, tmp_path):
+    def run():
+        from kps.frontends.keras import tuning
+
+        searched(Together(), "RandomSearch", tmp_path, max_trials=1)
+        return kps.rank() and Path(tuning._scratch()[0])
+
+    copy = pool.run(run)[1]
+    assert list(copy.rglob("*.weights.h5"))
+    pool.close()
+    until(lambda: not copy.exists(), "its removal", 10)
 
 
 def test_changing_membership_is_refused(pool, tmp_path):

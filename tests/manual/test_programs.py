@@ -16,6 +16,7 @@ PROGRAMS = manual.programs(lambda imports: not imports & FOREIGN)
 SHOWN = {
     "collectives-2": [r"\[6. 7.\]\n\[1. 2.\]\n.*\n\[6.\]\n\[ 1. 11.\]", r"\[7.\]\n\[ 2. 12.\]"],
     "data-1": [r"0 \[0. 2. 4.\]", r"1 \[1. 3. 5.\]"],
+    "notebooks-1": ["Updates so far: 256"],
     "tutorial-1": [r"Epoch 5/5\n24/24 .* val_accuracy: 0.(8[5-9]|9)"],
     "tutorial-2": [r"Epoch 5/5\n24/24 .* val_accuracy: 0.(8[5-9]|9)", ""],
 }

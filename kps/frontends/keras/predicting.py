@@ -31,11 +31,13 @@ class _Share(NamedTuple):
         place: The rank and size for which it was cut.
         seen: Equal on workers that were given the same data.
         results: By the number of the first batch of each.
+        failure: Whether it is a ValueError, and its text.
     """
 
     place: tuple[int, int]
     seen: list[Any]
     results: dict[int, Any]
+    failure: tuple[bool, str] | None = None
 
 
 def predict(
@@ -70,9 +72,7 @@ def predict(
         return model.predict(x, steps=steps, **options)
     _check_model(model)
     while True:
-        place = session.rank(), session.size()
-        own = _share(model, x, steps, options | ({"verbose": 0} if place[0] else {}))
-        shares = objects.survey("kps.predict", _Share(place, *own))
+        shares = _all_shares(model, x, steps, options)
         if [share.place for share in shares.values()] == [
             (i, len(shares)) for i in range(len(shares))
         ]:
@@ -89,10 +89,29 @@ def predict(
     return outputs.joined([results[at] for at in sorted(results)])
 
 
+def _all_shares(
+    model: Any, x: Any, steps: int | None, options: dict[str, Any]
+) -> dict[int, _Share]:
+    """An error on one worker is raised on all, so that a script can catch it and go on."""
+    place = session.rank(), session.size()
+    try:
+        own = _share(model, x, steps, options | ({"verbose": 0} if place[0] else {}))
+    except Exception as error:
+        failure = isinstance(error, ValueError), f"{type(error).__name__}: {error}"
+        objects.survey("kps.predict", _Share(place, [], {}, failure))
+        raise
+    shares = objects.survey("kps.predict", _Share(place, *own))
+    for rank, share in shares.items():
+        if share.failure:
+            kind = ValueError if share.failure[0] else RuntimeError
+            raise kind(f"kps.predict failed on rank {rank} with {share.failure[1]}")
+    return shares
+
+
 def _share(
     model: Any, x: Any, steps: int | None, options: dict[str, Any]
 ) -> tuple[list[Any], dict[int, Any]]:
-    """The last two fields of a `_Share`."""
+    """The `seen` and `results` of a `_Share`."""
     part: Any
     if isinstance(x, keras.utils.PyDataset):
         if x.num_batches is None and steps is None:

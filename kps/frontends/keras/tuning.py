@@ -4,11 +4,10 @@ Rank 0's oracle chooses every trial, and only rank 0 writes to the tuner's direc
 worker has a copy of that in a temporary one, from which its own tuner answers all questions.
 """
 
-import atexit
 import functools
 import inspect
 import os
-import shutil
+import subprocess
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -40,12 +39,21 @@ def _make(plain: Any, *args: Any, **kwargs: Any) -> None:
     call.apply_defaults()
     given = call.arguments
     if session.rank():
-        given["directory"] = tempfile.mkdtemp(prefix="kps-tuner-")
-        atexit.register(shutil.rmtree, given["directory"], ignore_errors=True)
+        given["directory"] = tempfile.mkdtemp(dir=_scratch()[0])
     project = os.path.join(given["directory"] or ".", given["project_name"] or "untitled_project")
     _copy(project, [] if given["overwrite"] else ["*"])
     plain(*call.args, **call.kwargs)
     hooks.link(given["self"], _Search(given["self"].oracle, project))
+
+
+@functools.cache
+def _scratch() -> tuple[str, object]:
+    """A directory, and a process that removes it when this one ends, even by a kill."""
+    path, quiet = tempfile.mkdtemp(prefix="kps-tuner-"), subprocess.DEVNULL
+    command = ["/bin/sh", "-c", 'read -r _; rm -rf "$0"', path]
+    return path, subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
+    )
 
 
 def _search(plain: Any, tuner: Any, *args: Any, **kwargs: Any) -> Any:
