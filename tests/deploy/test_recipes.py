@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import textwrap
 from pathlib import Path
 
 import pytest
@@ -69,10 +68,8 @@ def test_trainjob_manifest():
 
 def test_two_machines_in_five_minutes(hosts, site, tmp_path):
     bed, checkout = hosts(2), tmp_path / "checkout"
-    install, train = map(
-        textwrap.dedent,
-        re.findall(r"```bash\n(.*?) *```", (ROOT / "docs" / "deploy.md").read_text(), re.DOTALL),
-    )
+    section = (ROOT / "docs" / "deploy.md").read_text().split("\n## ")[1]
+    install, train = re.findall(r"```bash\n(.*?)```", section, re.DOTALL)
     unwanted = shutil.ignore_patterns(".*", "build", "*.so", "*.egg-info")
     shutil.copytree(ROOT, checkout, symlinks=True, ignore=unwanted)
     # Both hosts share this home. Its new environment sees TensorFlow here, to save the download.
