@@ -133,7 +133,8 @@ class Exchange:
 
     def release_with(self, owner: object) -> None:
         """Lets its results last past the exit, for as long as `owner` does."""
-        weakref.finalize(owner, self._engine.library.kps_release, self._handle).atexit = False
+        release = weakref.finalize(owner, self._engine.library.kps_release, self._handle)
+        release.atexit = False  # type: ignore[misc]  # The stubs do not know it for a property.
         self._handle = 0
 
     def is_over(self, seconds: float = 0) -> bool:
