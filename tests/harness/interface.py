@@ -44,7 +44,8 @@ def _described(name, value):
 def _shown(default):
     if default is inspect.Parameter.empty or default is dataclasses.MISSING:
         return None
-    return "an object" if type(default) is object else repr(default)
+    shows_an_address = type(default).__repr__ is object.__repr__
+    return "an object" if shows_an_address else repr(default)
 
 
 def _flags():

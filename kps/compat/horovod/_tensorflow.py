@@ -80,28 +80,30 @@ def allreduce(
     process_set: object = global_process_set,
     ignore_name_scope: bool = False,
 ) -> Any:
-    require_whole_job(process_set)
-    if isinstance(average, str):  # horovod.keras has the name in this place.
-        average, name = None, average
-    how = Reduction(_shared.chosen_op(op, average), compression, prescale_factor, postscale_factor)
-    return _keras.reduce([tensor], how, name)[0]
+    options = (compression, op, prescale_factor, postscale_factor, name, process_set)
+    return _allreduce([tensor], average, *options)[0]
 
 
-def grouped_allreduce(
+def grouped_allreduce(tensors: Iterable[Any], average: bool | None = None, **options: Any) -> Any:
+    return _allreduce(tensors, average, **options)
+
+
+def _allreduce(
     tensors: Iterable[Any],
-    average: bool | None = None,
-    *,
-    device_dense: str = "",
-    device_sparse: str = "",
+    average: bool | None,
     compression: object = Compression.none,
     op: object = None,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
     name: str | None = None,
     process_set: object = global_process_set,
+    device_dense: str = "",
+    device_sparse: str = "",
     ignore_name_scope: bool = False,
 ) -> list[Any]:
     require_whole_job(process_set)
+    if isinstance(average, str):  # horovod.keras has the name in this place.
+        average, name = None, average
     how = Reduction(_shared.chosen_op(op, average), compression, prescale_factor, postscale_factor)
     return _keras.reduce(tensors, how, name)
 
