@@ -38,8 +38,9 @@ engine = Extension(
     extra_link_args=["-pthread", "-ldl", "-Wl,-soname,libkps_engine.so"],
 )
 
-# `ops` and `callbacks` are found through their symlinks in `kps`.
-PACKAGES = find_packages(include=["kps", "kps.*"])
+# `ops` and `callbacks` have symlinks in `kps`, but a source distribution leaves those out.
+LINKED = {f"kps.{name}" for name in find_packages(include=["ops*", "callbacks*"])}
+PACKAGES = sorted({*find_packages(include=["kps", "kps.*"]), *LINKED})
 
 setup(
     packages=PACKAGES,
