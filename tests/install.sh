@@ -36,7 +36,7 @@ train 2.22
 
 echo "An install from git, which finds those ops in the cache"
 quietly venv/bin/pip uninstall -y keras-ps
-quietly venv/bin/pip wheel --no-deps --wheel-dir from-git "keras-ps @ git+file://$checkout"
+quietly venv/bin/pip wheel --no-deps --wheel-dir from-git "keras-ps @ git+file://localhost$checkout"
 quietly venv/bin/pip install from-git/*.whl
 train ""
 
