@@ -39,6 +39,20 @@ def test_alltoall_of_random_parts(plain_pool, layout):
     run_on(plain_pool, layout, run)
 
 
+def test_a_large_result_is_left_alone_while_a_view_of_it_lives(plain_pool):
+    def run():
+        views = []
+        for turn, mebibytes in enumerate([32, 32, 34, 32, 32, 70, 32, 32]):
+            result = kps.alltoall(np.full(mebibytes << 20, 2 * turn + kps.rank(), "uint8"))
+            assert result.shape == (mebibytes << 20,)
+            assert (result.reshape(2, -1).T == [2 * turn, 2 * turn + 1]).all()
+            views += [result[:9]] if turn % 3 == 0 else []
+            del result
+        assert [set(view) for view in views] == [{0}, {6}, {12}]
+
+    plain_pool.run(run, 2)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_reducescatter_of_random_shapes(plain_pool, layout):
     def run():

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <new>
 
@@ -15,6 +16,17 @@ namespace {
 bool is_slow_in_one_piece(const void* to, const void* from) {
   const uintptr_t ahead = (uintptr_t(to) - uintptr_t(from)) % 4096;
   return ahead > 0 && ahead < 32;
+}
+
+// malloc maps a block of this size afresh each time.
+constexpr uint64_t kLeastReused = 32 << 20, kMostReused = 256 << 20;
+
+Bytes in_huge_pages(uint64_t size) {
+  Bytes made = Bytes::allocate(size);
+  const uint64_t page = getpagesize(), skipped = -uintptr_t(made.data()) % page;
+  if (size >= 4 << 20)
+    madvise(made.data() + skipped, (size - skipped) / page * page, MADV_HUGEPAGE);
+  return made;
 }
 
 }  // namespace
@@ -31,12 +43,15 @@ Bytes Bytes::allocate(uint64_t size) {
   return {data, size, {block, [](void* freed) { operator delete(freed); }}};
 }
 
-Bytes Bytes::allocate_in_huge_pages(uint64_t size) {
-  Bytes made = allocate(size);
-  const uint64_t page = getpagesize(), skipped = -uintptr_t(made.data()) % page;
-  if (size >= 4 << 20)
-    madvise(made.data() + skipped, (size - skipped) / page * page, MADV_HUGEPAGE);
-  return made;
+Bytes Bytes::allocate_result(uint64_t size) {
+  if (size < kLeastReused || size > kMostReused) return in_huge_pages(size);
+  static std::atomic<Bytes*> spare;  // No lock, which a forked child could find held.
+  std::unique_ptr<Bytes> block(spare.exchange(nullptr));
+  if (!block || block->size() < size || block->size() > 2 * size) {
+    block = std::make_unique<Bytes>(in_huge_pages(size));
+  }
+  uint8_t* const data = block->data();
+  return {data, size, {block.release(), [](Bytes* dropped) { delete spare.exchange(dropped); }}};
 }
 
 Bytes Bytes::copy_of(std::string_view text) {

@@ -18,8 +18,9 @@ class Bytes {
   Bytes() = default;
   Bytes(void* data, uint64_t size, std::shared_ptr<void> owner = nullptr);
   static Bytes allocate(uint64_t size);
-  // For what is written once, when page faults could take longer than the writing.
-  static Bytes allocate_in_huge_pages(uint64_t size);
+  // For what is written once, when page faults could take longer than the writing. So it is in
+  // huge pages, and a large one takes over the memory of the last that was dropped.
+  static Bytes allocate_result(uint64_t size);
   static Bytes copy_of(std::string_view text);
 
   void append(const void* data, uint64_t size);

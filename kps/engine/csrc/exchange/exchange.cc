@@ -168,7 +168,7 @@ void Exchange::keep_input(int rank) {
 void Exchange::make_room(const Match& match, int rank) {
   uint64_t size = 0;
   for (const Part& part : match.parts) size += part.is_for(rank) ? part.range.size() : 0;
-  if (gathers(match.op)) output = Bytes::allocate_in_huge_pages(size);
+  if (gathers(match.op)) output = Bytes::allocate_result(size);
   if (match.op == KPS_ALLTOALLV) {
     for (Member& member : members) member.rows = member.splits.at(rank);
   }
