@@ -45,7 +45,7 @@ def test_a_large_result_is_left_alone_while_a_view_of_it_lives(plain_pool):
         for turn, mebibytes in enumerate([32, 32, 34, 32, 32, 70, 32, 32]):
             result = kps.alltoall(np.full(mebibytes << 20, 2 * turn + kps.rank(), "uint8"))
             assert result.shape == (mebibytes << 20,)
-            assert (result.reshape(2, -1).T == [2 * turn, 2 * turn + 1]).all()
+            assert np.all(result.reshape(2, -1) == [[2 * turn], [2 * turn + 1]])
             views += [result[:9]] if turn % 3 == 0 else []
             del result
         assert [set(view) for view in views] == [{0}, {6}, {12}]
