@@ -12,7 +12,7 @@ import threading
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from kps.engine import tables
 from kps.engine.engine import SIGNAL_SECONDS
@@ -22,6 +22,15 @@ from kps.storage.directory import open_storage
 _PLACE, _SUM = struct.Struct("<3I"), struct.Struct("<I")
 Json = dict[str, Any]
 Share = tuple[str, list[int], int]  # A table's bytes in hex, some of its buckets, and a step.
+
+
+class Member(Protocol):
+    """The part of `kps.runtime.job.Job` that a server needs."""
+
+    id: str
+
+
+_job: Member | None = None
 
 
 class _DamagedError(Exception):
@@ -39,10 +48,15 @@ def have_done(chores: Mapping[int, Json]) -> dict[int, Json]:
     return {task: json.loads(each.answer()) for task, each in asked.items()}
 
 
-@functools.cache
-def take_chores() -> None:
-    """From now on, for every job that this process is in."""
+def take_chores(job: Member | None = None) -> None:
+    """Serves the requests of this job's workers from now on."""
+    global _job
+    _job = job
+    _start_thread()
 
+
+@functools.cache
+def _start_thread() -> None:
     def run() -> None:
         while True:
             if chore := library.kps_next_chore(SIGNAL_SECONDS):
@@ -53,7 +67,7 @@ def take_chores() -> None:
     threading.Thread(target=run, name="kps-parts", daemon=True).start()
 
 
-os.register_at_fork(after_in_child=take_chores.cache_clear)
+os.register_at_fork(after_in_child=_start_thread.cache_clear)
 
 
 def _done(chore: Json) -> Json:
