@@ -17,7 +17,7 @@ LAUNCHER_PREFIX = "KPS_RUN_"
 # Set where `kps run` has made up the secret, which its user then does not know.
 MADE_SECRET_VARIABLE = LAUNCHER_PREFIX + "MADE_SECRET"
 # They describe the cluster, and so are read with the launcher's own variables.
-_CLUSTER_VARIABLES = ("KPS_COORDINATOR", "KPS_SERVERS")
+_CLUSTER_VARIABLES = ("KPS_ALONE", "KPS_COORDINATOR", "KPS_SERVERS")
 
 _UNITS = {"": 1.0, "ms": 0.001, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
 _LONGEST = 1e8  # Seconds. Native clocks overflow on much more.

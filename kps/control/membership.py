@@ -69,11 +69,11 @@ class Membership:
     def update(self, point: int, has_state: bool) -> None:
         self._say(point=point, has_state=has_state)
 
-    def end(self, finished: int, why: str = "") -> None:
+    def end(self, finished: int, why: str = "", error: str = "") -> None:
         """This process will agree to nothing more."""
         if self.status.record.key in self._ended():
             return
-        record = dataclasses.replace(self.status.record, finished=finished, why=why)
+        record = dataclasses.replace(self.status.record, finished=finished, why=why, error=error)
         self._vote(record=record, waiting=False, accepted="")
         self.proposal = None
         self.on_ended(record)

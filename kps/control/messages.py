@@ -132,6 +132,7 @@ class Record:
     attempts: list[Generation]  # Accepted since, and not seen to form.
     finished: int = 0  # The point at which its script came to an end, if it has.
     why: str = ""  # If it was dismissed.
+    error: str = ""  # The exception that ended its script, which ends the whole job.
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ class Launcher(Protocol):
     """Keeps each task's last record, and hands it to the others when that task has ended."""
 
     def fileno(self) -> int: ...
-    def deposit(self, key: str, record: str) -> None: ...
+    def deposit(self, job: str, key: str, record: str) -> None: ...
     def receive(self) -> str: ...
 
 
@@ -118,12 +118,12 @@ class Presence:
                 size = page.size
         return bytes(data)
 
-    def leave(self, finished: int) -> None:
+    def leave(self, finished: int, error: str = "") -> None:
         """Tells the others that they need not count this process any more."""
         if self._crash:
             return
         with self.membership() as membership:
-            membership.end(finished)
+            membership.end(finished, error=error)
 
         def all_know(membership: Membership) -> bool:
             heard = (s for s in membership.heard() if self._lines.is_up(s.member.control))
@@ -217,7 +217,8 @@ class Presence:
         status = membership.status
         # First, so that the launcher never knows less of this process than its peers do.
         if self._launcher and status.record != self._deposited:
-            self._launcher.deposit(status.record.key, messages.encode(status.record).decode())
+            record = messages.encode(status.record).decode()
+            self._launcher.deposit(status.job, status.record.key, record)
             self._deposited = status.record
         for address in addresses:
             self._lines.tell(address, status, now)

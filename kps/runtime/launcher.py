@@ -46,7 +46,7 @@ class Link:
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    def deposit(self, key: str, record: str) -> None:
+    def deposit(self, job: str, key: str, record: str) -> None:
         with contextlib.suppress(OSError):
             self._socket.sendto(json.dumps(["record", key, record]).encode(), self._launcher)
 
