@@ -389,7 +389,7 @@ class Job:
     def serve(self) -> None:
         """What a ps task does: sums, and holds tables, until the workers have finished."""
         self.termination.defer()
-        parts.take_chores()
+        parts.take_chores(self)
         try:
             while not self._serve_generation():
                 pass
