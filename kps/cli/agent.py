@@ -17,6 +17,7 @@ from kps.cli import local
 from kps.cli.keep_alives import HEARTBEAT_SECONDS, REPORT_MARK, Mailbox, Watchdog
 from kps.cli.memory_kills import MemoryKills
 from kps.clock import patient_clock
+from kps.cluster import nesting
 from kps.runtime.launcher import SOCKET_VARIABLE
 
 _PATIENCE = 12 * HEARTBEAT_SECONDS
@@ -33,6 +34,7 @@ def main() -> int:
                 cwd=orders["directory"],
                 env=local.shared_by(orders["workers"])
                 | orders["environment"]
+                | nesting.for_own_job()
                 | {SOCKET_VARIABLE: mailbox.name},
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,

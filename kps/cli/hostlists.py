@@ -9,7 +9,7 @@ from kps.errors import ConfigError
 _ENTRY = re.compile(
     r"""(?P<user>\w[\w.-]*@)?
         (?:\[(?P<ipv6>[\w:.%]+)\]|(?P<name>\w[\w.-]*))
-        (?:(?:\s*:\s*|\s+slots\s*=\s*)(?P<slots>\d+))?
+        (?:(?:\s*:\s*|\s+slots\s*=\s*)(?P<slots>\d{1,9}))?
         (?:\s+max[_-]slots\s*=\s*\d+)?""",
     re.VERBOSE | re.IGNORECASE | re.ASCII,
 )

@@ -62,7 +62,7 @@ class Mailbox:
 
     def __init__(self) -> None:
         self.name = f"kps-run-{secrets.token_hex(8)}"
-        self.record = ""
+        self.record = self._key = ""
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._socket.bind(f"\0{self.name}")
         self._socket.setblocking(False)
@@ -80,8 +80,8 @@ class Mailbox:
                 data, sender = self._socket.recvfrom(MAX_BYTES)
                 if data.startswith(b'["record"'):
                     _, key, record = json.loads(data)
-                    reports += [] if self.record else [json.dumps(["key", key]).encode()]
-                    self.record, self._task = record, sender
+                    reports += [] if key == self._key else [json.dumps(["key", key]).encode()]
+                    self._key, self.record, self._task = key, record, sender
                 else:
                     reports.append(data)
         self.announce()

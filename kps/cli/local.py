@@ -2,18 +2,22 @@
 
 import contextlib
 import json
-import os
+import resource
 import secrets
 import socket
 import sys
 
 from kps import config
 from kps.cli.supervisor import Launch
+from kps.cluster import nesting
 from kps.cluster.resolver import SLOT_VARIABLE, SLOTS_VARIABLE
 from kps.cluster.tasks import WORKER_TYPES, Cluster
-from kps.runtime import files
+from kps.errors import ConfigError
+from kps.runtime import cores, files
 
 SERVER = [sys.executable, "-P", "-m", "kps", "server"]
+MOST_PROCESSES = 512  # On one machine. A larger count is a typing error that would exhaust it.
+_FILES_FOR_EACH, _OTHER_FILES = 5, 32  # A process has three pipes, a mailbox and a port.
 
 
 def job(
@@ -25,8 +29,9 @@ def job(
 ) -> list[Launch]:
     """A whole job. Its ports stay reserved until `stack` closes."""
     environment = shared_by(workers) | extra | ({} if servers is None else {"KPS_TRANSPORT": "tcp"})
+    environment |= nesting.for_own_job()
     counts = {"worker": workers, "ps": servers or 0}
-    files.make_room(sum(counts.values()))
+    _refuse_crowd(sum(counts.values()))
     cluster = {kind: [_reserve(stack) for _ in range(n)] for kind, n in counts.items() if n}
     return [
         Launch(
@@ -47,6 +52,7 @@ def task(cluster: Cluster, slots: int, command: list[str], extra: dict[str, str]
         return [
             Launch(me.name, command if me.type == "evaluator" else SERVER, shared_by(1) | extra)
         ]
+    _refuse_crowd(slots)
     return [
         Launch(
             me.name if slots == 1 else f"{me.name}.{slot}",
@@ -55,6 +61,26 @@ def task(cluster: Cluster, slots: int, command: list[str], extra: dict[str, str]
         )
         for slot in range(slots)
     ]
+
+
+def make_room(processes: int) -> None:
+    """Makes sure that this launcher can hold the descriptors of so many processes."""
+    files.make_room(processes)
+    needed = _FILES_FOR_EACH * processes + _OTHER_FILES
+    if (limit := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) < needed:
+        raise ConfigError(
+            f"Starting {processes} processes takes {needed} open files, but the limit is {limit}. "
+            "Start fewer, or raise `ulimit -Hn`."
+        )
+
+
+def _refuse_crowd(processes: int) -> None:
+    if processes > MOST_PROCESSES:
+        raise ConfigError(
+            f"That is {processes} processes on one machine, and kps starts at most "
+            f"{MOST_PROCESSES}. One worker for each GPU is usual."
+        )
+    make_room(processes)
 
 
 def secret(settings: config.Settings) -> dict[str, str]:
@@ -67,7 +93,7 @@ def secret(settings: config.Settings) -> dict[str, str]:
 
 def shared_by(workers: int) -> dict[str, str]:
     """This process's environment, for one of so many workers that share the machine."""
-    threads = str(max(1, len(os.sched_getaffinity(0)) // workers))
+    threads = str(cores.share(workers, children=True))
     defaults = {
         "TF_NUM_INTRAOP_THREADS": threads,
         "OMP_NUM_THREADS": threads,

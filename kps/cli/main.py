@@ -45,5 +45,8 @@ def reporting(command: Callable[[], int]) -> int:
     except KpsError as error:
         print(f"kps.{type(error).__name__}: {error}", file=sys.stderr)
         return 1
+    except OSError as error:  # The machine has refused a file, a socket or a process.
+        print(f"kps: {error}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 130

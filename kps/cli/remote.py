@@ -8,6 +8,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from collections import Counter
 
 from kps import config
 from kps.cli import local
@@ -16,7 +17,6 @@ from kps.cluster.ranked import PORTS
 from kps.cluster.tasks import Address
 from kps.control import network
 from kps.errors import ConfigError
-from kps.runtime import files
 
 _AGENT = [sys.executable, "-P", "-m", "kps.cli.agent"]
 _FORWARDED = ("KPS_", "TF_", "KERAS_", "NCCL_", "XLA_", "OMP_", "PYTHON")
@@ -34,7 +34,19 @@ def job(
     workers: list[str], servers: list[str], command: list[str], ssh: str, extra: dict[str, str]
 ) -> list[Launch]:
     """The hosts are ssh destinations. Each needs this Python and directory at the same path."""
-    client = [*shlex.split(ssh), "-T", *(word for o in _SSH_OPTIONS for word in ("-o", o))]
+    if (count := len(workers + servers)) > len(PORTS):
+        raise ConfigError(
+            f"The hosts have {count} slots, but `kps run` starts at most {len(PORTS)} tasks. Use "
+            "only the first N with -np N."
+        )
+    for host, slots in Counter(workers + servers).items():
+        if slots > local.MOST_PROCESSES:
+            raise ConfigError(
+                f"{host} is listed with {slots} slots in all, and kps starts at most "
+                f"{local.MOST_PROCESSES} processes on one machine."
+            )
+    local.make_room(count)
+    client = [*_words(ssh), "-T", *(word for o in _SSH_OPTIONS for word in ("-o", o))]
     if not shutil.which(client[0]):
         raise ConfigError(f"Starting tasks on other hosts needs {client[0]}, which was not found.")
     names = {host: _real_name(client, host) for host in dict.fromkeys(workers + servers)}
@@ -46,8 +58,7 @@ def job(
             h: outward for h in here if network.is_loopback(network.resolve(names[h]) or "::1")
         }
 
-    files.make_room(len(workers + servers))
-    ports = iter(random.sample(PORTS, len(workers + servers)))
+    ports = iter(random.sample(PORTS, count))
     roles = {kind: hosts for kind, hosts in (("worker", workers), ("ps", servers)) if hosts}
     cluster = {
         k: [str(Address(names[h], next(ports))) for h in hosts] for k, hosts in roles.items()
@@ -79,6 +90,16 @@ def job(
     return launches
 
 
+def _words(ssh: str) -> list[str]:
+    try:
+        words = shlex.split(ssh)
+    except ValueError as error:
+        raise ConfigError(f"--ssh is {ssh!r}, which a shell could not read: {error}.") from None
+    if not words or words[0].startswith("-"):
+        raise ConfigError(f"--ssh is {ssh!r}, but must be a whole command, such as 'ssh -p 2222'.")
+    return words
+
+
 def _real_name(client: list[str], destination: str) -> str:
     """What the user's ssh configuration makes of a host's name."""
     try:
@@ -91,9 +112,11 @@ def _real_name(client: list[str], destination: str) -> str:
         ).stdout
     except subprocess.TimeoutExpired:
         settings = ""
+    except OSError as error:
+        raise ConfigError(f"Cannot start {client[0]}: {error.strerror}.") from None
     lines = (line.split() for line in settings.splitlines())
     return next(
-        (words[1] for words in lines if words[:1] == ["hostname"]), destination.rpartition("@")[2]
+        (words[1] for words in lines if words[:-1] == ["hostname"]), destination.rpartition("@")[2]
     )
 
 

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import re
 import shutil
 import sys
 from collections.abc import Callable
@@ -13,8 +14,10 @@ from kps.cli import hostlists, local, remote
 from kps.cli.logs import LogDir
 from kps.cli.supervisor import Launch, Supervisor
 from kps.cluster.resolver import resolve
+from kps.cluster.tasks import WORKER_TYPES
 from kps.engine import gpus
 from kps.errors import ConfigError
+from kps.runtime import surroundings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_at_least(0),
         default=0,
         metavar="R",
-        help="start each failed task again this often; without --min-workers, the whole job",
+        help="restart a failed job this often, and with --min-workers each lost task",
     )
     add("--log-dir", metavar="DIR", help="also keep a log for each task there, and any report")
     hosts = parser.add_mutually_exclusive_group().add_argument
@@ -74,10 +77,11 @@ def main(arguments: argparse.Namespace) -> int:
         exported["KPS_MIN_WORKERS"] = str(arguments.min_workers)
     least = config.Settings.load({"min_workers": exported.get("KPS_MIN_WORKERS")}).min_workers
     secret = local.secret(settings)
+    others = 0  # Workers of the job that other launchers start.
     with contextlib.ExitStack() as stack:
-        if arguments.hosts or arguments.hostfile:
+        if arguments.hosts is not None or arguments.hostfile is not None:
             launches = _over_ssh(arguments, command, exported | secret)
-        elif arguments.server_hosts:
+        elif arguments.server_hosts is not None:
             raise ConfigError("--server-hosts goes with -H or --hostfile. Here, use --servers K.")
         elif (cluster := resolve()).tasks:
             if arguments.workers or arguments.servers is not None:
@@ -88,19 +92,31 @@ def main(arguments: argparse.Namespace) -> int:
             launches = local.task(
                 cluster, arguments.per_host or gpus.count() or 1, command, exported
             )
+            others = sum(task.type in WORKER_TYPES for task in cluster.tasks) - 1
+            others = others if cluster.me.type in WORKER_TYPES else 0
         else:
+            if not (arguments.workers or arguments.servers is not None):
+                surroundings.refuse_job_of_one(cluster)
             workers = arguments.workers or arguments.per_host or gpus.count() or 1
             launches = local.job(stack, workers, arguments.servers, command, exported | secret)
         directory = config.untyped(arguments.log_dir or "")
         logs = LogDir(Path(os.path.expanduser(directory)) if directory else None)
-        return _supervise(launches, bool(least), arguments.max_restarts, logs)
+        workers = others + sum(not each.serves for each in launches)
+        must_join = workers > 1 and _is_python(command[0])
+        return _supervise(launches, bool(least), arguments.max_restarts, logs, must_join)
 
 
-def _supervise(launches: list[Launch], elastic: bool, restarts: int, logs: LogDir) -> int:
+def _is_python(program: str) -> bool:
+    return program == sys.executable or bool(re.fullmatch(r"python[\d.]*", Path(program).name))
+
+
+def _supervise(
+    launches: list[Launch], elastic: bool, restarts: int, logs: LogDir, must_join: bool
+) -> int:
     while True:
-        supervisor = Supervisor(launches, elastic, restarts, logs)
+        supervisor = Supervisor(launches, elastic, restarts, logs, must_join=must_join)
         status = supervisor.run()
-        if not status or supervisor.stopped_by or elastic or not restarts:
+        if not supervisor.has_error or supervisor.stopped_by or not restarts:
             return status
         restarts -= 1
         supervisor.console.say("starting the job again.")
@@ -126,7 +142,7 @@ def _over_ssh(
         raise ConfigError(
             "With hosts, give slots as in -H a:4,b:4, and ps tasks with --server-hosts."
         )
-    if arguments.hostfile:
+    if arguments.hostfile is not None:
         workers = hostlists.from_file(arguments.hostfile)
     else:
         workers = hostlists.from_option(arguments.hosts, "-H")
@@ -134,7 +150,7 @@ def _over_ssh(
         raise ConfigError(f"-np is {arguments.workers}, but the hosts have {len(workers)} slots.")
     servers = (
         hostlists.from_option(arguments.server_hosts, "--server-hosts")
-        if arguments.server_hosts
+        if arguments.server_hosts is not None
         else []
     )
     return remote.job(workers[: arguments.workers], servers, command, arguments.ssh, extra)
@@ -142,15 +158,18 @@ def _over_ssh(
 
 def _at_least(least: int) -> Callable[[str], int]:
     def count(text: str) -> int:
-        if not text.strip().isdecimal() or int(text) < least:
+        bare = config.untyped(text)
+        if not re.fullmatch("[0-9]{1,18}", bare) or int(bare) < least:
             raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
-        return int(text)
+        return int(bare)
 
     return count
 
 
 def _exported(option: str) -> tuple[str, str]:
     name, equals, value = option.partition("=")
+    if not re.fullmatch(r"[^\s=]+", name):
+        raise ConfigError(f"-x has {option!r}. Write -x NAME or -x NAME=VALUE, with no spaces.")
     if not equals and name not in config.environment():
         raise ConfigError(f"-x names {name}, which is not set. To set it, write -x {name}=VALUE.")
     return name, value if equals else config.environment()[name]

@@ -12,12 +12,13 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from kps.cli import verdict
 from kps.cli.keep_alives import HEARTBEAT_SECONDS, Mailbox, Relayed, Watchdog
 from kps.cli.logs import LastAccounts, LogDir
 from kps.cli.memory_kills import MemoryKills
 from kps.cli.output import Console
 from kps.cli.vote_store import Life, VoteStore
-from kps.errors import ConfigError, DeadlineError
+from kps.errors import ConfigError
 from kps.runtime.launcher import SOCKET_VARIABLE
 from kps.runtime.signals import TERMINATED_STATUS
 from kps.status.picture import Roll
@@ -25,10 +26,7 @@ from kps.status.picture import Roll
 # After a failure, the tasks get this long to print their own errors; after a signal, to obey it.
 _GRACE_SECONDS = 5.0
 _SAVING_SECONDS = 60.0  # After SIGTERM, on which they may write a checkpoint.
-_SSH_STATUSES = {
-    255: "Check that ssh reaches that host with no password and no question",
-    127: "It needs the same Python, kps and working directory, at the same paths",
-}
+_MOST_READS = 32  # Before an exit is judged. Other tasks may write without a pause.
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -45,11 +43,13 @@ class Launch:
 class Supervisor:
     """
     Args:
-        elastic: Whether the job goes on when a task fails.
-        restarts: How often each task of such a job is started again.
+        elastic: Whether the job goes on when a task is lost.
+        restarts: How often each lost task of such a job is started again.
+        must_join: Whether it is an error if no worker ever joins the job.
 
     Attributes:
         stopped_by: The signal that this launcher got, if any.
+        has_error: Whether a task has failed in a way that no job outlasts.
     """
 
     def __init__(
@@ -59,7 +59,9 @@ class Supervisor:
         restarts: int = 0,
         logs: LogDir | None = None,
         console: Console | None = None,
+        must_join: bool = False,
     ) -> None:
+        self._must_join, self._has_joined = must_join, False
         self._launches, self._elastic = launches, elastic
         self._restarts = {launch.name: restarts if elastic else 0 for launch in launches}
         self._mailboxes: dict[str, Mailbox] = {}
@@ -71,12 +73,15 @@ class Supervisor:
         self._accounts = LastAccounts()
         self._selector = selectors.DefaultSelector()
         self._running: dict[str, subprocess.Popen[bytes]] = {}
-        self._failures: dict[str, Life] = {}  # In the order in which they were seen.
-        self._blames: dict[str, str] = {}
-        self._errors: dict[str, str] = {}  # By task, the job's first error as it saw it.
+        self._losses: list[Life] = []
+        self._errors: list[Life] = []
+        self._absent: Life | None = None  # A worker that ended while others waited for it to join.
         self.stopped_by: int | None = None
-        self._ended: set[str] = set()  # Tasks that this launcher has signalled.
         self._next_signal: tuple[float, int] | None = None
+
+    @property
+    def has_error(self) -> bool:
+        return bool(self._errors)
 
     def run(self) -> int:
         """Returns the exit status for the whole job."""
@@ -100,7 +105,10 @@ class Supervisor:
             last_words = time.monotonic() + 1
             while self._turn(0) and time.monotonic() < last_words:
                 pass
-        return self._conclude()
+        status, lines = self._conclude()
+        for line in lines:
+            self.console.say(line)
+        return status
 
     def _watch(self, fd: int, handler: Callable[[], None]) -> None:
         self._selector.register(fd, selectors.EVENT_READ, handler)
@@ -112,12 +120,12 @@ class Supervisor:
         for number in (*_STOP_SIGNALS, signal.SIGCHLD):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 stack.callback(signal.signal, number, signal.signal(number, lambda *_: None))
-        self._watch(reader.fileno(), lambda: self._on_signals(reader.recv(4096)))
+        self._signals = reader.fileno()
+        self._watch(self._signals, lambda: self._on_signals(reader.recv(4096)))
 
     def _start(self, launch: Launch) -> None:
         mailbox = self._mailboxes[launch.name] = Mailbox()
-        life = self._lives[launch.name] = self._votes.begin(launch.name, launch.serves)
-        self._errors.pop(launch.name, None)
+        life = self._lives[launch.name] = self._votes.begin(launch.name, launch.serves, launch.host)
         self._watch(mailbox.fileno(), lambda: self._read_mail(launch.name))
         try:
             process = self._running[launch.name] = subprocess.Popen(
@@ -161,11 +169,22 @@ class Supervisor:
 
     def _turn(self, seconds: float) -> bool:
         events = self._selector.select(seconds)
-        for key, _ in events:
+        # Signals come last, since their handler reads and closes the other descriptors.
+        for key, _ in sorted(events, key=lambda event: event[0].fd == self._signals):
             key.data()
+        self._end_if_over()
         if self._next_signal and time.monotonic() >= self._next_signal[0]:
             self._escalate(self._next_signal[1])
         return bool(events)
+
+    def _catch_up(self) -> None:
+        """Reads what tasks have said by now, which decides what an exit means."""
+        for _ in range(_MOST_READS):
+            ready = [key for key, _ in self._selector.select(0) if key.fd != self._signals]
+            for key in ready:
+                key.data()
+            if not ready:
+                break
 
     def _on_output(self, life: Life, stream: int, fd: int, relayed: Relayed) -> None:
         data = os.read(fd, 1 << 16)
@@ -182,9 +201,16 @@ class Supervisor:
     def _on_report(self, life: Life, data: bytes) -> None:
         with contextlib.suppress(ValueError):
             match json.loads(data):
-                case ["blame", str(task), str(culprit), str(error)]:
-                    self._blames.setdefault(task, culprit)
-                    self._errors.setdefault(task, error)
+                case ["blame", str(), str(culprit), str(error)] if life.culprit is None:
+                    life.culprit, life.error = culprit, error
+                    life.troubled_at = min(life.troubled_at, time.monotonic())
+                case ["stage", str(stage)]:
+                    life.stage, life.leaving = stage, ""
+                    self._has_joined |= stage == "joined"
+                case ["leaving", str(why)]:
+                    life.leaving = why
+                    if why == "failed":
+                        life.troubled_at = min(life.troubled_at, time.monotonic())
                 case ["report", str(text)]:
                     self.console.logs.add_report(text)
                 case ["account", dict(roll), dict(account), str(error)]:
@@ -201,7 +227,7 @@ class Supervisor:
         for other in self._running:
             self._announce(other, record)
         for name in self._votes.latecomers():
-            self._ended.add(name)
+            self._lives[name].is_stopped = True
             os.killpg(self._running[name].pid, signal.SIGKILL)
 
     def _on_signals(self, numbers: bytes) -> None:
@@ -213,11 +239,19 @@ class Supervisor:
             # Not reaped yet, so that its group's number cannot have passed to another process.
             if os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 os.killpg(process.pid, signal.SIGKILL)
+                self._catch_up()
                 del self._running[name]
                 self._update_watchdog()
                 self._on_exit(name, process.wait())
-        only_servers = all(each.serves for each in self._launches if each.name in self._running)
-        if ((self._failures and not self._elastic) or only_servers) and not self._next_signal:
+
+    def _end_if_over(self) -> None:
+        if self._next_signal:
+            return
+        lives = self._lives.values()
+        if not self._has_joined and any(self._lives[n].stage == "joining" for n in self._running):
+            gone = (life for life in lives if life.status == 0 and not (life.stage or life.serves))
+            self._absent = next(gone, None)
+        if self._errors or self._absent or all(self._lives[n].serves for n in self._running):
             self._next_signal = (time.monotonic() + _GRACE_SECONDS, signal.SIGTERM)
 
     def _on_exit(self, name: str, status: int) -> None:
@@ -226,21 +260,24 @@ class Supervisor:
         self._selector.unregister(mailbox.fileno())
         mailbox.close()
         life = self._lives[name]
-        self._votes.end(life, 0 if name in self._ended else status)
-        life.out_of_memory |= self._memory_kills.explain(life.status or 0)
+        self._votes.end(life, status)
+        life.troubled_at = min(life.troubled_at, time.monotonic())
+        life.out_of_memory |= life.has_failed() and self._memory_kills.explain(status)
         if record := mailbox.record or life.record:
             self._on_last_record(life, record)
-        if not life.status:
+        if not life.has_failed():
             return
-        launch = next(each for each in self._launches if each.name == name)
-        if self._restarts[name] and not self._next_signal and not self._votes.last_workers():
+        if not self._elastic or not life.is_loss():
+            self._errors.append(life)
+            return
+        is_over = self._next_signal or self._errors or self._votes.last_workers()
+        if self._restarts[name] and not is_over:
             self._restarts[name] -= 1
-            self.console.say(f"{name} {_ending(launch, life)}, and is started again.")
-            self._start(launch)
+            self.console.say(f"{name} {verdict.ending(life)}, and is started again.")
+            self._start(next(each for each in self._launches if each.name == name))
         else:
-            self._failures[name] = life
-            if self._elastic:
-                self.console.say(f"{name} {_ending(launch, life)}.")
+            self._losses.append(life)
+            self.console.say(f"{name} {verdict.ending(life)}.")
 
     def _escalate(self, number: int) -> None:
         self._signal_all(number)
@@ -249,76 +286,31 @@ class Supervisor:
         self._next_signal = (time.monotonic() + grace, signal.SIGKILL)
 
     def _signal_all(self, number: int) -> None:
-        self._ended.update(self._running)
+        for name in self._running:
+            self._lives[name].is_stopped = True
         self._tell_agents(number)
         for process in self._running.values():
             # An agent passes a signal on. When its ssh is killed, it kills its task.
             if not process.stdin or number == signal.SIGKILL:
                 os.killpg(process.pid, number)
 
-    def _conclude(self) -> int:
-        if (counting := self._votes.failures()) is not None:
-            self._failures, self._blames = counting, {}
-        if not self._failures:
-            if self.stopped_by:
-                self.console.say(f"stopped by {signal.Signals(self.stopped_by).name}.")
-            return 128 + self.stopped_by if self.stopped_by else 0
-        if all(life.status == TERMINATED_STATUS for life in self._failures.values()):
-            self.console.say("the job has stopped, since a task was told to end (SIGTERM).")
-            return TERMINATED_STATUS
+    def _conclude(self) -> verdict.Verdict:
+        counting = self._votes.losses()
+        failures = self._errors or (self._losses if counting is None else counting)
+        if self._absent:
+            return verdict.of_absence(self._absent)
+        if self.stopped_by and (not failures or (self._elastic and not self._errors)):
+            return verdict.of_stop(self.stopped_by, self._lives)
+        if not failures:
+            is_apart = self._must_join and not self._has_joined
+            return verdict.NOBODY_JOINED if is_apart else verdict.Verdict(0, [])
+        if all(life.status == TERMINATED_STATUS for life in failures):
+            line = "the job has stopped, since a task was told to end (SIGTERM)."
+            return verdict.Verdict(TERMINATED_STATUS, [line])
         if text := self._accounts.report():
             self.console.logs.add_report(text)
             self.console.say(text)
-        # A ps task that reports an error of the whole job, such as a mismatch, is not its cause.
-        bystanders = {each.name for each in self._launches if each.serves} & self._blames.keys()
-        seen_first = min(self._failures, key=bystanders.__contains__)
-        first = _culprit(seen_first, self._blames)
-        life = self._failures.get(first, self._failures[seen_first])
-        launch = next((each for each in self._launches if each.name == first), None)
-        witnesses = [first, *(task for task, blamed in self._blames.items() if blamed == first)]
-        error = next(filter(None, map(self._errors.get, witnesses)), "")
-        if not launch:
-            how = "is another machine's task, and this one followed it"
-        elif first not in self._failures and error.startswith(DeadlineError.__name__):
-            how = "did not come to the others' exchange in time"
-        elif first not in self._failures:
-            how = (
-                "stopped responding"
-                if first in self._ended
-                else "ended before the others were done"
-            )
-        else:
-            how = _ending(launch, life)
-        if error:
-            self.console.say(error)
-        self.console.say(f"{first} failed first: it {how}.")
-        assert life.status
-        return life.status if life.status > 0 else 128 - life.status
-
-
-def _culprit(task: str, blames: dict[str, str]) -> str:
-    """A task that was still connecting knows only whom it could not reach, and that one knows why.
-
-    Where tasks blame each other, as across a broken link, the first one's word stands.
-    """
-    chain = [task]
-    while (blamed := blames.get(chain[-1])) and blamed != chain[-1]:
-        if blamed in chain:
-            return chain[1]
-        chain.append(blamed)
-    return chain[-1]
-
-
-def _ending(launch: Launch, life: Life) -> str:
-    status, where = life.status or 0, f" on {launch.host}" if launch.host else ""
-    if life.out_of_memory:
-        return f"ran out of memory{where}, so the kernel killed it"
-    if status < 0:
-        names = {number.value: number.name for number in signal.Signals}
-        return f"was killed by {names.get(-status, f'signal {-status}')}"
-    if launch.host and status in _SSH_STATUSES:
-        return f"could not be run on {launch.host}. {_SSH_STATUSES[status]}"
-    return f"exited with status {status}{where}"
+        return verdict.of_failure(failures, self._lives)
 
 
 def _tell_agent(process: subprocess.Popen[bytes], order: int | str) -> None:

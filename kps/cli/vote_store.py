@@ -1,32 +1,76 @@
-"""What a launcher knows of an elastic job's processes, and which of their failures count."""
+"""What a launcher knows of a job's processes, and which of an elastic job's failures count."""
 
+import math
+import signal
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from kps.control import messages
 from kps.control.messages import Record
 
-_SIGNALLED = 128  # From here on, a status stands for a signal or for a failure of ssh.
+_SIGNALLED = 128  # A shell or an agent adds this to the number of a signal.
+_SSH_FAILED = 255
 
 
 @dataclass
 class Life:
-    """One process of a task."""
+    """One process of a task.
+
+    Attributes:
+        stage: "joining" once it has called `kps.init()`, and "joined" once that has found the job.
+        leaving: "finished", "failed" or "lost", if it has said why it leaves. It is "waited" if the
+            job did not start in time.
+        key: Its name in an elastic job, once it is in touch with that.
+        record: Its job's id and its last vote, once it has ended.
+        culprit: The task that it blames for the job's failure, or "" if that is nobody's fault.
+        error: The job's first error, as this process saw it.
+        troubled_at: When the launcher first heard of any trouble from it.
+        is_stopped: Whether the launcher has signalled it.
+    """
 
     name: str
     serves: bool
-    key: str = ""  # Once it is in touch with the job.
-    record: str = ""  # Once it has ended.
+    host: str = ""
+    is_restart: bool = False
+    stage: str = ""
+    leaving: str = ""
+    key: str = ""
+    record: str = ""
+    culprit: str | None = None
+    error: str = ""
+    troubled_at: float = math.inf
     status: int | None = None
+    is_stopped: bool = False
     out_of_memory: bool = False
 
+    @property
+    def job(self) -> str:
+        return self.record.partition(" ")[0]
+
     def last_record(self) -> Record | None:
-        record = messages.decode(self.record)
+        record = messages.decode(self.record.partition(" ")[2])
         return record if isinstance(record, Record) else None
 
     def has_finished(self) -> bool:
         record = self.last_record()
-        return bool(self.status == 0 and record and record.finished)
+        return bool(
+            self.status is not None and not self.has_failed() and record and record.finished
+        )
+
+    def has_failed(self) -> bool:
+        """Whether it has ended badly, and not just because the launcher ended it."""
+        return bool(self.status) and not self.is_stopped
+
+    def is_loss(self) -> bool:
+        """For a process that has failed: whether an elastic job may go on without it."""
+        status, record = self.status or 0, self.last_record()
+        if self.leaving == "failed" or self.culprit is not None:
+            return False
+        was_member = bool(record and record.formed.number)
+        is_outside = not was_member and (self.is_restart or bool(self.stage))
+        is_killed = status < 0 or _SIGNALLED < status <= _SIGNALLED + signal.SIGRTMAX
+        is_cut_off = status == _SSH_FAILED and bool(self.host) and not self.leaving
+        return self.serves or self.leaving == "lost" or is_outside or is_killed or is_cut_off
 
 
 class VoteStore:
@@ -34,8 +78,9 @@ class VoteStore:
         self._lives: list[Life] = []
         self._ended: list[Life] = []  # In the order of their ends.
 
-    def begin(self, name: str, serves: bool) -> Life:
-        self._lives.append(Life(name, serves))
+    def begin(self, name: str, serves: bool, host: str) -> Life:
+        is_restart = any(life.name == name for life in self._lives)
+        self._lives.append(Life(name, serves, host, is_restart))
         return self._lives[-1]
 
     def end(self, life: Life, status: int) -> None:
@@ -53,31 +98,32 @@ class VoteStore:
     def latecomers(self) -> list[str]:
         """Workers that still run, though the job has succeeded without them."""
         last = self.last_workers()
-        first = {life.name: life for life in reversed(self._lives)}
         return [
             life.name
             for life in self._lives
             if last and life.status is None and not life.serves and life.key not in last
-            if life.key or life is not first[life.name]  # Else its key is still on the way.
+            if life.key or life.is_restart  # Else its key is still on the way.
         ]
 
-    def failures(self) -> dict[str, Life] | None:
+    def losses(self) -> list[Life] | None:
         """Those that count, once a worker has come to the end of its script. None before that.
 
         Others may have gone on without that worker, so only the last generation's workers count.
-        If one of them has finished, the rest may be lost, but for rank 0: that one was to save. An
-        error of a script's own is no loss.
+        If one of them has finished, the rest may be killed, but for rank 0, which was to save.
         """
-        if not self.last_workers():
+        job = next((life.job for life in self._ended if life.has_finished()), None)
+        if job is None:
             return None
-        last = _latest_workers(self._ended)
+        # A job that lost all its workers before this one began may have had later generations.
+        last = _latest_workers(life for life in self._ended if life.job == job)
         members = [life for life in self._ended if life.key in last]
         finished = any(life.has_finished() for life in members)
-        return {
-            life.name: life
+        return [
+            life
             for life in members
-            if life.status and (not finished or life.key == last[0] or 0 < life.status < _SIGNALLED)
-        }
+            if life.has_failed()
+            if not finished or life.key == last[0] or 0 < (life.status or 0) < _SIGNALLED
+        ]
 
 
 def _latest_workers(lives: Iterable[Life]) -> list[str]:

@@ -1,7 +1,7 @@
 """Reads the variables of a BytePS job."""
 
 from kps import config
-from kps.cluster.tasks import Address, Cluster, Task
+from kps.cluster.tasks import MOST_TASKS, Address, Cluster, Task
 from kps.cluster.variables import Variables
 from kps.errors import ConfigError
 
@@ -19,7 +19,7 @@ def from_byteps(env: Variables) -> Cluster | None:
         return None
     if role not in _TYPES:
         raise ConfigError(f"DMLC_ROLE is {role!r}, but must be worker, server or scheduler.")
-    machines = env.number("DMLC_NUM_WORKER", least=1)
+    machines = env.number("DMLC_NUM_WORKER", least=1, below=MOST_TASKS + 1)
     # As in BytePS, a single machine looks for no scheduler.
     if role == "worker" and machines == 1 and env.text("BYTEPS_FORCE_DISTRIBUTED") != "1":
         return Cluster()
@@ -30,7 +30,8 @@ def from_byteps(env: Variables) -> Cluster | None:
     )
     root = Address.of(host, port, "DMLC_PS_ROOT_URI")
     workers = [Task("worker", index) for index in range(machines)]
-    servers = [Task("ps", index) for index in range(env.number("DMLC_NUM_SERVER"))]
+    server_count = env.number("DMLC_NUM_SERVER", below=MOST_TASKS + 1)
+    servers = [Task("ps", index) for index in range(server_count)]
     tasks = (*workers, *servers, Task("scheduler", 0, root))
     interface = env.text("DMLC_INTERFACE")
     if role == "scheduler":

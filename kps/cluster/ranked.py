@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from kps.cluster.tasks import Address, Cluster, Task
+from kps.cluster.tasks import MOST_TASKS, Address, Cluster, Task
 from kps.cluster.variables import Variables
 from kps.errors import ConfigError
 
@@ -118,7 +118,7 @@ def _ranked(
     ports: range = PORTS,
 ) -> Cluster:
     rank_name, size_name, local_name = names
-    size = env.number(size_name, least=1)
+    size = env.number(size_name, least=1, below=MOST_TASKS + 1)
     rank = env.number(rank_name, below=size)
     servers = env.number("KPS_SERVERS", default=0, below=size)
     if size == 1:

@@ -4,7 +4,7 @@ import dataclasses
 import os
 from typing import Any
 
-from kps.cluster import ranked
+from kps.cluster import nesting, ranked
 from kps.cluster.byteps import from_byteps
 from kps.cluster.tasks import WORKER_TYPES, Cluster
 from kps.cluster.tf_config import from_spec, from_tf_config
@@ -25,27 +25,26 @@ class ClusterResolver:
     def from_env(cls) -> "ClusterResolver":
         """Reads TF_CONFIG, or else the variables of another launcher that kps knows.
 
-        With none of them, the result is a job of one.
+        With none of them, or with KPS_ALONE=1, the result is a job of one.
 
         Raises:
             ConfigError: The environment is malformed.
         """
         env = Variables(os.environ)
+        if asks_to_be_alone(env):
+            return cls(Cluster())
         cluster = from_tf_config(os.environ.get("TF_CONFIG", ""))
-        if cluster == Cluster():
-            # A launcher comes before those that it may be running inside.
-            cluster = (
-                from_byteps(env)
-                or (env.text("TORCHELASTIC_RUN_ID") and ranked.from_torchrun(env))
-                or ranked.from_mpirun(env)
-                or ranked.from_mpich(env)
-                or ranked.from_slurm(env)
-                or ranked.from_trainer(env)
-                or ranked.from_torchrun(env)
-                or cluster
-            )
-        if env.text(SLOTS_VARIABLE):
-            slots = env.number(SLOTS_VARIABLE, least=1)
+        if cluster.me.type != "evaluator" and not nesting.is_under_kps_run(env):
+            if not cluster.alone:
+                cluster = nesting.combine(cluster, env)
+            elif (launched := _from_launcher(env)) and launched.tasks:
+                cluster = launched
+        if (slots := env.number(SLOTS_VARIABLE, default=1, least=1)) > 1:
+            if cluster.slots > 1:
+                raise ConfigError(
+                    f"Both `kps run` and another launcher start several processes for "
+                    f"{cluster.me.name}. Use only one of them, or pass --per-host 1."
+                )
             cluster = dataclasses.replace(
                 cluster, slot=env.number(SLOT_VARIABLE, below=slots), slots=slots
             )
@@ -80,6 +79,23 @@ class ClusterResolver:
 
     def __repr__(self) -> str:
         return f"<kps.ClusterResolver: {self._cluster.me.name} of {self.cluster_spec()}>"
+
+
+def asks_to_be_alone(env: Variables) -> bool:
+    return env.switch("KPS_ALONE")
+
+
+def _from_launcher(env: Variables) -> Cluster | None:
+    # A launcher comes before those that it may be running inside.
+    return (
+        from_byteps(env)
+        or (env.text("TORCHELASTIC_RUN_ID") and ranked.from_torchrun(env))
+        or ranked.from_mpirun(env)
+        or ranked.from_mpich(env)
+        or ranked.from_slurm(env)
+        or ranked.from_trainer(env)
+        or ranked.from_torchrun(env)
+    )
 
 
 def resolve(resolver: Any = None) -> Cluster:

@@ -8,6 +8,7 @@ from kps.errors import ConfigError
 
 WORKER_TYPES = ("chief", "master", "worker")  # In rank order.
 SERVING_TYPES = ("ps", "scheduler")  # They run no script.
+MOST_TASKS = 100_000  # A larger count is a typing error, and its list could fill the memory.
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class Cluster:
         local_index: This task's number among those on its host, as far as the launcher tells.
         dynamic: Whether workers come and go unlisted. `tasks` then has only those that are known,
             with the one at which they gather first.
+        evaluators: How many are listed beside `tasks`.
     """
 
     tasks: tuple[Task, ...] = ()
@@ -80,6 +82,7 @@ class Cluster:
     interface: str = ""
     local_index: int = 0
     dynamic: bool = False
+    evaluators: int = 0
 
     @property
     def coordinator(self) -> Task:

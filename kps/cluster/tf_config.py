@@ -93,7 +93,8 @@ def from_spec(spec: object, task_type: object, task_index: object, source: str) 
     _check(tasks, source)
     me = Task(kind, index, listed[index])
     beside = [task for task in tasks if task.address and task.address.host == listed[index].host]
-    return Cluster(tasks, me, local_index=beside.index(me))
+    evaluators = len(by_type.get("evaluator", ()))
+    return Cluster(tasks, me, local_index=beside.index(me), evaluators=evaluators)
 
 
 def _load(text: str) -> Any:
@@ -104,6 +105,8 @@ def _load(text: str) -> Any:
         return json.loads(bare, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
         problem = f"{error.msg} at character {error.pos + 1}"
+    except (ValueError, RecursionError):
+        raise ConfigError(f"TF_CONFIG has an endless number or nesting: {bare[:200]}") from None
     try:  # Encoded twice, or escaped for a shell that never saw it.
         return json.loads(json.loads(f'"{bare}"'), object_pairs_hook=_without_repeats)
     except json.JSONDecodeError:

@@ -59,6 +59,7 @@ class Recovery:
         self._held: sync.Snapshot = []
         self.batches: Callable[[], int] = lambda: 0
         self.first_step = 0
+        self._job.termination.watch_own_handler()
 
     def admit_and_dismiss(self) -> None:
         """Has all workers regroup, if a task wants to come or this one to go."""
@@ -142,11 +143,11 @@ class Recovery:
             sync.restore(list(zip(sync.state(replica), outcome.values, strict=True)))
             self._callbacks.set_states(outcome.callbacks)
         elif not self.started:
-            session.warn_once(
-                f"{self._job.name} has passed a fit whose weights the others no longer keep, since "
-                f"those of earlier fits come to {replay.MOST_SUPERSEDED_BYTES >> 20} MiB. It gets "
-                "the weights of the latest fit. But predictions or copies that the script makes "
-                "from the model in between are wrong on this worker."
+            raise ConfigError(
+                f"{self._job.name} cannot catch up with the job: the others no longer keep the "
+                "weights that this fit ended with, since those of earlier fits come to over "
+                f"{replay.MOST_SUPERSEDED_BYTES >> 20} MiB.\n  The job goes on without it. To take "
+                "workers back, train with fewer calls of fit, each of more epochs."
             )
         log.exit(outcome)
         if (earlier := replica.history.last_fit) and earlier[0] is log:

@@ -30,10 +30,14 @@ def tell(*message: object) -> bool:
 
 
 class Link:
-    """The launcher of `kps.control.presence`."""
+    """The launcher of `kps.control.presence`.
+
+    When all workers are lost, the restarted ones begin another job under the same launcher. So each
+    record travels behind its job's id, and those of other jobs are dropped.
+    """
 
     def __init__(self, name: str) -> None:
-        self._launcher = f"\0{name}"
+        self._launcher, self._job = f"\0{name}", ""
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._socket.bind("")
         self._socket.settimeout(_PATIENCE_SECONDS)
@@ -47,12 +51,14 @@ class Link:
         return self._socket.fileno()
 
     def deposit(self, job: str, key: str, record: str) -> None:
+        self._job, message = job, json.dumps(["record", key, f"{job} {record}"])
         with contextlib.suppress(OSError):
-            self._socket.sendto(json.dumps(["record", key, record]).encode(), self._launcher)
+            self._socket.sendto(message.encode(), self._launcher)
 
     def receive(self) -> str:
         data, sender = self._socket.recvfrom(MAX_BYTES)
-        return data.decode(errors="replace") if sender == self._launcher.encode() else ""
+        job, _, record = data.decode(errors="replace").partition(" ")
+        return record if sender == self._launcher.encode() and job == self._job else ""
 
     def close(self) -> None:
         self._socket.close()

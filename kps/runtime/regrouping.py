@@ -5,12 +5,13 @@ from collections.abc import Callable
 from kps.clock import Clock
 from kps.config import Settings
 from kps.control.membership import Membership
-from kps.control.messages import Member, Proposal
+from kps.control.messages import Member, Proposal, name_in
 from kps.control.presence import Presence
 from kps.engine import tables
 from kps.engine.engine import SIGNAL_SECONDS
 from kps.errors import DeadlineError, PeerLostError
 from kps.log import logger
+from kps.runtime import launcher
 from kps.runtime.signals import TERMINATED_STATUS, Termination
 
 _REPORT_SECONDS = 10.0
@@ -27,6 +28,16 @@ _LINK_ADVICE = (
 
 class OrphanedError(PeerLostError):
     """No worker of the job is left, or none can be reached."""
+
+
+def refuse_failure(membership: Membership, task: str) -> None:
+    """Raises on `task` if some worker's script has failed, which ends the whole job."""
+    for record in membership.status.ended:
+        if record.error:
+            launcher.blame(task, name_in(record.key), f"PeerLostError: {record.error}")
+            raise PeerLostError(
+                f"{record.error}\n  An exception is no lost machine, so the job does not go on."
+            )
 
 
 def next_generation(
@@ -50,6 +61,7 @@ def next_generation(
         presence.watch(lambda membership: membership.formed is not last, SIGNAL_SECONDS)
         now = clock.read()
         with presence.membership() as membership:
+            refuse_failure(membership, member.name)
             if membership.formed is not last:
                 return membership.formed
             if unless(membership):

@@ -23,7 +23,7 @@ from kps.engine.arrays import ArrayExchange
 from kps.engine.library import Op
 from kps.errors import ConfigError, KpsError, MismatchError, PeerLostError
 from kps.log import logger
-from kps.runtime import encoding, rehoming
+from kps.runtime import departure, encoding, rehoming
 from kps.runtime.job import Job
 
 T = TypeVar("T")
@@ -32,11 +32,6 @@ MOST_JOURNAL_BYTES = 1 << 30
 # More than that, for the states of fits after which the same model was fitted again.
 MOST_SUPERSEDED_BYTES = 1 << 30
 _MOST_TRIES = 20
-_FINISHED_EARLY = (
-    "The script of %s ended without this call, so its result lacks their part. If that is not "
-    "meant, the workers' calls differ, and earlier results may be wrong too: `if kps.rank() == 0` "
-    "must hold no collective, and no fit or evaluate with a kps callback."
-)
 
 
 @encoding.message
@@ -83,6 +78,7 @@ class ReplayLog:
     Attributes:
         known: The last position that this worker has completed, or has been handed.
         junior: Whether rank 0 has been in the job for longer than this worker.
+        fatal: The error with which a regrouping has failed. This worker is then out of the job.
     """
 
     def __init__(self, job: Job) -> None:
@@ -96,7 +92,8 @@ class ReplayLog:
         self._journal_bytes = self._superseded_bytes = 0
         self._since = 1 if job.generation else 0  # The generation in which it joined.
         self._resumed = True
-        self._fatal: KpsError | None = None
+        self._has_fitted = False
+        self.fatal: KpsError | None = None
         self._dismissed: set[str] = set()  # Those that have been reported.
         self.junior = False
         if not job.generation:
@@ -146,15 +143,17 @@ class ReplayLog:
             return action()
         self._nested, tries = True, 0
         try:
-            while not self._fatal:
+            while not self.fatal:
                 try:
                     if is_step:
                         self._presence.check()
                         self._resume()
                     return action()
                 except PeerLostError as error:
+                    if is_step:
+                        departure.refuse_early_finishers(self._job, self._at.point)
                     self._recover(str(error), tries := tries + 1)
-            raise self._fatal
+            raise self.fatal
         finally:
             self._nested = False
 
@@ -180,10 +179,11 @@ class ReplayLog:
         return encoding.loads(self._journal[point])[1] if point < len(self._journal) else None
 
     def exit(self, state: Any) -> None:
+        self._has_fitted = True
         self._close_point(state)
 
     def supersede(self, point: int) -> None:
-        """Lets go of an earlier fit's state, if room is short: a newcomer can train without it."""
+        """Lets go of an earlier fit's state, if room is short. No newcomer can then catch up."""
         size = self._journal.size(point)
         self._journal_bytes -= size
         if self._superseded_bytes + size <= MOST_SUPERSEDED_BYTES:
@@ -201,11 +201,20 @@ class ReplayLog:
     ) -> T:
         self._presence.check()
         self._catch_up()
-        needed = self._key_of(root)
+        needed, first = self._key_of(root), self._key_of(0)
+        # Between fits, a barrier is how a script waits for what rank 0 saves.
+        awaits_saving = title == "barrier" and self._has_fitted and not self._fit and self._since
         tries = 0
         while self._at > self.known:
-            if self._fatal:
-                raise self._fatal
+            if self.fatal:
+                raise self.fatal
+            departure.refuse_early_finishers(self._job, self._at.point)
+            if awaits_saving and self._key_of(0) != first:
+                raise PeerLostError(
+                    f"{name_in(first)} was rank 0, and was lost between fit and kps.barrier(). "
+                    "Whatever it was to save there may be missing or incomplete.\n  Start the job "
+                    "again."
+                )
             if self._key_of(root) != needed:
                 raise PeerLostError(
                     f"{name_in(needed)} was rank {root} and the root of {title}, but the job's "
@@ -215,6 +224,7 @@ class ReplayLog:
                 self._resume()
                 result = action()
             except PeerLostError as error:
+                departure.refuse_early_finishers(self._job, self._at.point)
                 tries += 1
                 self._recover(str(error), tries)
             else:
@@ -333,7 +343,7 @@ class ReplayLog:
                 else:
                     raise PeerLostError("Every worker that held the job's state is lost.")
         except KpsError as error:
-            self._fatal = error
+            self.fatal = error
             raise error from None
         if job.termination.requested and job.generation and job.generation.workers == before:
             return  # They have regrouped only to stop at one step.
@@ -352,8 +362,6 @@ class ReplayLog:
                 f", without {', '.join(lost)}" if lost else "",
                 f", now with {', '.join(new)}" if new else "",
             )
-            if early := sorted(self._presence.watch(Membership.early_finishers, 0) & set(lost)):
-                logger.warning(_FINISHED_EARLY, ", ".join(early))
 
     def _reunite(self) -> bool:
         job = self._job

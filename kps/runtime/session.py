@@ -11,9 +11,9 @@ from kps.cluster.resolver import resolve
 from kps.cluster.tasks import Cluster
 from kps.config import Settings
 from kps.engine import nvidia
-from kps.errors import ConfigError, KpsError
+from kps.errors import ConfigError, DeadlineError, KpsError
 from kps.log import logger
-from kps.runtime import children, imports, pinning, signals, surroundings
+from kps.runtime import children, departure, imports, launcher, pinning, signals, surroundings
 from kps.runtime.job import Job
 from kps.runtime.regrouping import OrphanedError
 
@@ -34,7 +34,8 @@ def init(resolver: Any = None, **settings: Any) -> None:
         **settings: Any `KPS_*` setting, in lower case and without the prefix.
 
     Raises:
-        ConfigError: The environment or a setting is wrong, or this task's port is taken.
+        ConfigError: The environment or a setting is wrong, or this task's port is taken. Also if
+            the environment speaks of several processes, and does not say where the others are.
         DeadlineError: Another task did not start within `start_timeout`.
     """
     global _job
@@ -47,6 +48,7 @@ def init(resolver: Any = None, **settings: Any) -> None:
         if inherited := children.inherited_job(cluster, loaded):
             _job = inherited
             return
+        surroundings.refuse_job_of_one(cluster)
         try:
             job = _join(cluster, loaded)
         except OrphanedError:  # It came in the moment in which the last worker was lost.
@@ -54,12 +56,11 @@ def init(resolver: Any = None, **settings: Any) -> None:
             job = _join(cluster, loaded)
         _job = job
         children.tell_of(job, cluster)
-        for warning in filter(
-            None, [surroundings.of_job_of_one(cluster), surroundings.of_cores(job)]
-        ):
+        if warning := surroundings.of_cores(job):
             logger.warning("%s", warning)
         if not job.alone:
             imports.follow("keras_tuner", "kps.frontends.keras.tuning")
+            imports.follow("keras", "kps.frontends.unwrapped")
         if not job.alone and nvidia.may_have_gpu():
             pinning.arrange(job.local_rank, job.local_size)
         if job.local_rank == 0 and nvidia.lacks_its_gpu():
@@ -71,7 +72,15 @@ def init(resolver: Any = None, **settings: Any) -> None:
 
 
 def _join(cluster: Cluster, settings: Settings) -> Job:
-    job = Job(cluster, settings)
+    if not cluster.alone:
+        launcher.tell("stage", "joining")
+    try:
+        job = Job(cluster, settings)
+    except DeadlineError:
+        launcher.tell("leaving", "waited")
+        raise
+    if not job.alone:
+        launcher.tell("stage", "joined")
     if job.serves:
         job.serve()
         sys.exit(0)
@@ -80,10 +89,11 @@ def _join(cluster: Cluster, settings: Settings) -> Job:
     if job.presence:
         from kps.runtime.replay import ReplayLog  # It needs NumPy, which a ps task lacks.
 
+        job.termination.watch_own_handler()
         try:
             job.replay = ReplayLog(job)
         except BaseException as error:
-            job.leave(error)
+            departure.leave(job, error)
             raise
     return job
 
@@ -164,14 +174,21 @@ def stats() -> dict[str, float]:
 def _leave(crash: BaseException | None) -> None:
     global _job
     try:
-        for each in list(_job.unfinished) if _job and not (crash or _job.forked) else ():
-            each.land()
+        if _job and not (crash or _job.forked or departure.is_lost(_job, None)):
+            _job.settle()
+            for each in list(_job.unfinished):
+                each.land()
+    except SystemExit:
+        raise
+    except BaseException as error:
+        crash = error  # The other tasks must fail with this one.
+        raise
     finally:
         with _lock:
             job, _job = _job, None
         if job:
             children.forget(job)
-            job.leave(crash)
+            departure.leave(job, crash)
 
 
 @atexit.register
@@ -179,12 +196,6 @@ def _leave_at_exit() -> None:
     # Python keeps an uncaught exception here. So do prompts and test runners, which survive it.
     survives = hasattr(sys, "ps1") or "pytest" in sys.modules
     crash = None if survives else getattr(sys, "last_value", None)
-    if _job and not (crash or _job.alone or _job.forked or _job.rank or _job.counters().exchanges):
-        logger.warning(
-            "The %d workers never exchanged anything, so any models they trained differ. Wrap the "
-            "optimizer in kps.DistributedOptimizer, and load models with kps.load_model.",
-            _job.size,
-        )
     if "tensorflow_io" in sys.modules:
         _exit_without_destructors()
     if _job and isinstance(crash, Exception) and not isinstance(crash, KpsError):
@@ -197,6 +208,9 @@ def _leave_at_exit() -> None:
             _exit_with(1)
     except SystemExit:
         _exit_with(signals.TERMINATED_STATUS)
+    except Exception:  # Python would print it, and still exit with status 0.
+        logger.exception("The script has ended, but the work that it left in flight has failed.")
+        _exit_with(1)
 
 
 def _repeat_failure(job: Job) -> None:

@@ -7,6 +7,7 @@ import threading
 import time
 import traceback
 from types import CodeType, FrameType
+from typing import Any
 
 from kps.engine import library
 
@@ -41,6 +42,8 @@ class Termination:
         self._since: float | None = None
         self._within: CodeType | None = None
         self._pid = os.getpid()
+        self._own_handler: Any = None
+        self._own_was_called = self._own_has_raised = False
 
     @property
     def requested(self) -> bool:
@@ -48,6 +51,23 @@ class Termination:
 
     def has_lasted(self, seconds: float) -> bool:
         return self._since is not None and time.monotonic() - self._since >= seconds
+
+    def has_ended_script(self, in_fit: bool) -> bool:
+        """For a script that has ended with no exception: whether a SIGTERM cut it short."""
+        return self.requested or self._own_has_raised or (self._own_was_called and in_fit)
+
+    def watch_own_handler(self) -> None:
+        """Notes from now on when the script's own handler of SIGTERM runs, if it has one."""
+        handler = signal.getsignal(signal.SIGTERM)
+        is_ours = handler in (self._on_signal, self._call_own_handler)
+        if _on_main_thread() and callable(handler) and not is_ours and not self._own_handler:
+            self._own_handler = handler
+            signal.signal(signal.SIGTERM, self._call_own_handler)
+
+    def _call_own_handler(self, number: int, frame: FrameType | None) -> None:
+        self._own_was_called = self._own_has_raised = True
+        self._own_handler(number, frame)
+        self._own_has_raised = False
 
     def defer(self, within: CodeType | None = None) -> None:
         """From now on, or only while that function runs. A handler of the script's own stays."""

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from kps import config
+from kps.clock import Clock
 from kps.cluster.tasks import Cluster
 from kps.control.desk import Desk
 from kps.control.keys import Keys
@@ -27,6 +28,7 @@ _TICK_SECONDS = 0.5
 _FRESH_SECONDS = 0.5
 _ANSWER_SECONDS = 1.0  # After this long, a task counts as silent.
 _SCRAPE_SECONDS = 5.0
+_IDLE_SECONDS = 60.0  # As long as the engine lets a worker wait before that is reported.
 _STALL_REPORT_SECONDS = 600.0  # A step that is slow again and again must not flood the log.
 
 
@@ -55,8 +57,10 @@ class Monitor:
         self._stacks = Stacks()
         self._exporter: Exporter | None = None
         self._followed: _Followed | None = None
-        self._seen = (0, 0)  # The engine's exchanges and stalls at the last tick.
-        self._stall_reported = -math.inf
+        self._seen = (0, 0, 0)  # The engine's exchanges, steps and stalls at the last tick.
+        self._clock = Clock(2 * _TICK_SECONDS)
+        self._idle_since = 0.0  # Infinite once this spell of idleness has been looked into.
+        self._stall_reported = self._idleness_reported = -math.inf
         self._latest = (-math.inf, Picture("starting"))
         self._wanted = self._closing = self._port_taken = False
         self._error = ""  # The job's, once it has been reported.
@@ -170,8 +174,8 @@ class Monitor:
         with engine.held() as is_open:
             if not is_open:
                 return
-            stats, (exchanges, stalls) = engine.stats(), self._seen
-            self._seen = (stats.exchanges, stats.stalls)
+            stats, (exchanges, steps, stalls) = engine.stats(), self._seen
+            self._seen = (stats.exchanges, stats.steps, stats.stalls)
             engine.note_stacks(self._stacks.take() if stats.exchanges == exchanges else b"")
         if (
             stats.stalls > stalls
@@ -180,7 +184,32 @@ class Monitor:
             self._stall_reported = time.monotonic()
             if accounts := self._survey(engine, roll, in_full=True):
                 self._publish(report.compose(roll, accounts))
+        if (stats.exchanges, stats.steps) != (exchanges, steps):
+            self._idle_since = self._clock.read()
+        self._report_idleness(followed)
         self.conclude()
+
+    def _report_idleness(self, followed: _Followed) -> None:
+        """The engine reports a worker that others wait for. This covers a job where none waits."""
+        engine, roll, me = followed
+        idle = self._clock.read() - self._idle_since
+        # The first worker whose GIL is free reports. They look in turn, to spread the surveys.
+        patience = min(_IDLE_SECONDS, self._settings.stall_timeout / 3) + me * _TICK_SECONDS
+        is_due = time.monotonic() > self._idleness_reported + _STALL_REPORT_SECONDS
+        if me >= roll.workers or idle < patience or not is_due:
+            return
+        self._idle_since = math.inf
+        accounts = self._survey(engine, roll, in_full=False) or []
+        workers = [each for each in accounts if each["task"] < roll.workers]
+        known = picture.negotiations(accounts)
+        is_first = min((each["task"] for each in workers if not each["busy"]), default=-1) == me
+        # A worker with no batch left is idle while the others still train.
+        trains = any(each["step"] and each["since_step"] < idle / 2 for each in workers)
+        if not is_first or trains or known["waits"] or len(known["left"]) == roll.workers:
+            return
+        self._idleness_reported = time.monotonic()
+        if accounts := self._survey(engine, roll, in_full=True) or []:
+            self._publish(report.of_idleness(roll, accounts, idle))
 
     def _take_picture(self) -> None:
         followed = self._followed

@@ -16,6 +16,20 @@ def tells_much(accounts: Sequence[Account]) -> bool:
     return any(account["exchanges"] for account in accounts)
 
 
+def of_idleness(roll: Roll, accounts: Sequence[Account], seconds: float) -> str:
+    """The report on a job in which no worker exchanges or waits: all are in their own code."""
+    by_task, left = (
+        {each["task"]: each for each in accounts},
+        picture.negotiations(accounts)["left"],
+    )
+    lines = [f"No worker has made an exchange for {seconds:.0f} s, and none waits for another."]
+    if left:
+        lines.append(f"At the end of the script: {listed([roll.names[task] for task in left])}.")
+    working = [rank for rank in range(roll.workers) if rank in by_task and rank not in left]
+    lines += _stacks("In the script", roll, {rank: by_task[rank] for rank in working})
+    return "\n  ".join(["Report on the job, which may hang:", *lines])
+
+
 def compose(roll: Roll, accounts: Sequence[Account], error: str = "") -> str:
     """With no error, it is on a stall."""
     by_task = {account["task"]: account for account in accounts}
@@ -38,16 +52,21 @@ def compose(roll: Roll, accounts: Sequence[Account], error: str = "") -> str:
     if sides := next(_differences(workers), None):
         lines.append("The first place where they differ:")
         lines += [f"  {names(ranks)}: {side}" for side, ranks in sides]
-    for frames, ranks in _grouped({r: tuple(stacks.shown(by_task[r]["stacks"])) for r in late}):
-        if frames:
-            first = by_task[ranks[0]]
-            lines.append(
-                f"Late: {names(ranks)}. Process {first['pid']} on {first['host']} is at step "
-                f"{first['step']}, here (most recent call last):"
-            )
-            lines += [f"  {frame}" for frame in frames]
+    lines += _stacks("Late", roll, {rank: by_task[rank] for rank in late})
     event = "failed" if error else "stalled"
     return "\n  ".join([f"Report on the job, which has {event}:", *lines])
+
+
+def _stacks(heading: str, roll: Roll, by_rank: dict[int, Account]) -> Iterator[str]:
+    shown = {rank: tuple(stacks.shown(account["stacks"])) for rank, account in by_rank.items()}
+    for frames, ranks in _grouped(shown):
+        if frames:
+            first, names = by_rank[ranks[0]], listed([roll.names[rank] for rank in ranks])
+            yield (
+                f"{heading}: {names}. Process {first['pid']} on {first['host']} is at step "
+                f"{first['step']}, here (most recent call last):"
+            )
+            yield from (f"  {frame}" for frame in frames)
 
 
 def _grouped(by_rank: dict[int, T]) -> list[tuple[T, list[int]]]:

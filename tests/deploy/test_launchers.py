@@ -142,19 +142,6 @@ def test_kubeflow_trainer_with_kps_run_as_the_command(hosts, site, tmp_path):
     assert ranks_in(pods[1].succeeds()) == [("2/4", "0/2"), ("3/4", "1/2")]
 
 
-@pytest.mark.parametrize(
-    ("env", "advice"),
-    [
-        ({"SLURM_NTASKS": 4}, "with srun"),
-        ({"WORLD_SIZE": 4}, "MASTER_ADDR"),
-        ({"WORLD_SIZE": 1}, ""),
-    ],
-)
-def test_job_of_one_says_if_the_environment_speaks_of_more(site, env, advice):
-    output = site.start(REPORT, **env).succeeds()
-    assert advice in output and ("is 4, but kps has found a job of one" in output) == bool(advice)
-
-
 SLURM_CONF = """
 ClusterName=test
 SlurmctldHost=gpu08

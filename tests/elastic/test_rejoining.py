@@ -248,9 +248,20 @@ def test_large_object_is_kept_for_a_newcomer_and_fetched_in_little_memory(site, 
     assert "is started again" in output and "AssertionError" not in output, output
 
 
-@pytest.mark.parametrize("room", [{}, {"room": 800_000}], ids=["all kept", "room for one"])
-def test_newcomer_has_the_weights_of_each_earlier_fit_or_is_warned(site, endless, room):
-    options = endless | room | {"fits": 4, "width": 8000}  # Its state takes 576 kB.
+def test_newcomer_that_cannot_have_the_weights_of_an_earlier_fit_is_refused(site, endless):
+    options = endless | {"room": 800_000, "fits": 4, "width": 8000}  # Its state takes 576 kB.
+    job = Job(site, 2, 1, options=options, script=["many_fits"])
+    job.wait_for("worker 0", "epoch")
+    job.kill("worker 1")
+    job.start("worker 1").fails("kps.ConfigError", "no longer keep")
+    endless.end()
+    job.ends_alike("worker 1")
+    assert said(job["worker 1"], "fit")[0]["digest"] == said(job["worker 0"], "fit")[0]["digest"]
+    assert len(said(job["worker 1"], "fit")) == 1
+
+
+def test_newcomer_has_the_weights_of_each_earlier_fit(site, endless):
+    options = endless | {"fits": 4, "width": 8000}
     job = Job(site, 2, 1, options=options, script=["many_fits"])
     job.wait_for("worker 0", "epoch")
     job.kill("worker 1")
@@ -259,8 +270,7 @@ def test_newcomer_has_the_weights_of_each_earlier_fit_or_is_warned(site, endless
     endless.end()
     job.ends_alike()
     old, new = ([fit["digest"] for fit in said(task, "fit")] for task in job.tasks.values())
-    assert [a == b for a, b in zip(old, new, strict=True)] == [True, not room, not room, True]
-    assert job["worker 1"].output.count("no longer keep") == bool(room)
+    assert old == new and len(old) == 4
     # An epoch has one step here, so the newcomer often comes too late for that of its first.
     assert all(epoch["loss"] > 0 for epoch in said(job["worker 1"], "epoch"))
 

@@ -75,7 +75,7 @@ def test_result_that_cannot_be_opened_is_kept(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("end", [lambda: os.kill(os.getpid(), signal.SIGKILL), sys.exit])
-def test_worker_that_ends_is_an_error_unless_the_job_may_go_on(end):
+def test_worker_that_ends_is_an_error_unless_it_is_killed_and_the_job_may_go_on(end):
     def run(goes_on):
         if kps.rank() == kps.size() - 1:
             end()
@@ -83,7 +83,11 @@ def test_worker_that_ends_is_an_error_unless_the_job_may_go_on(end):
 
     with pytest.raises(kps.PeerLostError):
         kps.launch(run, False, workers=2)
-    assert kps.launch(run, True, workers=3, min_workers=2) == [2, 2]
+    if end is sys.exit:
+        with pytest.raises(kps.PeerLostError, match="worker 2 has ended without the kps call"):
+            kps.launch(run, True, workers=3, min_workers=2)
+    else:
+        assert kps.launch(run, True, workers=3, min_workers=2) == [2, 2]
 
 
 def test_what_cannot_work_is_named():

@@ -34,14 +34,8 @@ def test_under_the_launcher(site):
     assert ending.startswith("kps run: MismatchError: ") and CALLBACK in ending
 
 
-def test_job_that_may_go_on_without_the_others_is_warned(site):
+@pytest.mark.parametrize("least", [1, 2])
+def test_job_that_may_lose_workers_does_not_go_on_without_one_that_has_finished(site, least):
     command = warm_script("make_a_mistake", "collective")
-    tasks = site.job(site.cluster(worker=2), command, KPS_MIN_WORKERS=1)
-    last = tasks["worker 0"].succeeds().splitlines()[-1]
-    assert "The script of worker 1 ended without this call" in last and RANK in last
-
-
-def test_job_that_may_not_says_who_has_finished(site):
-    command = warm_script("make_a_mistake", "collective")
-    tasks = site.job(site.cluster(worker=2), command, KPS_MIN_WORKERS=2, KPS_START_TIMEOUT=8)
-    tasks["worker 0"].fails(RANK, "Missing: worker 1 (finished its script)")
+    tasks = site.job(site.cluster(worker=2), command, KPS_MIN_WORKERS=least)
+    tasks["worker 0"].fails(RANK, "The script of worker 1 has ended without the kps call")

@@ -67,6 +67,6 @@ def test_evaluator_cannot_train_and_device_settings_may_follow_init(site):
     site.start(train, TF_CONFIG=config).fails("kps.ConfigError", "kps.role()")
 
 
-def test_job_that_never_exchanged_says_so(site):
-    tasks = site.job(site.cluster(worker=2), script("only_init"))
-    assert "never exchanged" in tasks["worker 0"].succeeds()
+def test_job_that_only_divides_work_by_rank_succeeds(site):
+    for task in site.job(site.cluster(worker=2), script("only_init")).values():
+        assert "differ" not in task.succeeds()

@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 from harness.tasks import KPS, is_running, script, until
 
+from kps.runtime import cores
+
 # Prints its own process id and a child's, and stays.
 LINGER = script("linger")
 
@@ -23,7 +25,7 @@ def test_script_gets_its_arguments_and_a_share_of_the_threads(site, tmp_path):
     shutil.copy(script("show_arguments")[-1], path)
     arguments = ["-n", "5", "two words", "--", "--help"]
     output = site.start([*KPS, "run", "-n", 2, "--servers", 2, path, *arguments]).succeeds()
-    threads = max(1, len(os.sched_getaffinity(0)) // 2)
+    threads = cores.share(2, children=True)
     for rank in range(2):
         assert f"[worker {rank}] {arguments} {threads} {rank}\n" in output
         assert f"[ps {rank}]     kps: ps {rank} is done; it summed 1000" in output
@@ -91,17 +93,9 @@ def test_bad_command_lines(site, arguments, mention):
     assert "Traceback" not in site.start([*KPS, "run", *arguments]).fails(mention)
 
 
-@pytest.mark.parametrize(
-    ("when", "how", "status"),
-    [
-        ("regrouped", "exit", 7),
-        ("regrouped", "kill", 137),
-        ("at once", "exit", 7),
-        ("at once", "kill", 0),
-    ],
-)
-def test_one_finished_worker_excuses_only_losses_of_its_own_generation(site, when, how, status):
-    fail = script("fail_after_one_has_finished", when, how)
+@pytest.mark.parametrize(("how", "status"), [("exit", 7), ("kill", 0)])
+def test_one_finished_worker_excuses_losses_but_no_errors(site, how, status):
+    fail = script("fail_after_one_has_finished", how)
     launcher = site.start([*KPS, "run", "-n", 3, "--min-workers", 1, *fail])
     assert launcher.wait() == status, launcher.output
     assert ("failed first" in launcher.output) == bool(status)

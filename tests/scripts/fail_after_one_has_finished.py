@@ -7,6 +7,4 @@ kps.init()
 kps.barrier()
 if kps.rank() == 0:
     sys.exit()
-if sys.argv[1] == "regrouped":
-    kps.barrier()
-sys.exit(7) if sys.argv[2] == "exit" else os.kill(os.getpid(), 9)
+sys.exit(7) if sys.argv[1] == "exit" else os.kill(os.getpid(), 9)

@@ -45,9 +45,11 @@ void Board::note_stacks(std::string stacks) {
   noted_ = running_time();
 }
 
-bool Board::is_python_busy() const {
+bool Board::is_python_busy() const { return seconds_without_python() > kBusySeconds; }
+
+double Board::seconds_without_python() const {
   std::lock_guard lock(mutex_);
-  return noted_ && running_time() - *noted_ > kBusySeconds;
+  return noted_ ? running_time() - *noted_ : 0;
 }
 
 // The handler reads frames without the GIL, which is safe only while no Python code runs.

@@ -18,6 +18,7 @@ class Board {
   void note_stacks(std::string stacks);
   // Whether Python has left no note for a while, as when a native call holds the GIL.
   bool is_python_busy() const;
+  double seconds_without_python() const;
   std::string stacks() const;
 
   void expect(uint8_t detail);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <climits>
+#include <cstdio>
 
 #include "base/json.h"
 #include "base/serial.h"
@@ -12,6 +13,7 @@ namespace kps {
 
 // Rates are taken over this long, or over this many steps if those take longer.
 constexpr double kRateSeconds = 10, kMostRateSeconds = 600, kRateSteps = 5;
+constexpr double kHeldGilSeconds = 60, kReportSeconds = 600;
 
 Witness::Sample Witness::sample() const {
   Counters& counters = transport_.counters();
@@ -27,6 +29,20 @@ void Witness::tick() {
   }
   const double span = std::clamp(kRateSteps * step_seconds_, kRateSeconds, kMostRateSeconds);
   while (samples_.size() > 1 && latest.time - samples_[1].time >= span) samples_.pop_front();
+  report_held_gil();
+}
+
+// Reports are written in Python, so there would be none if every worker held its GIL.
+void Witness::report_held_gil() {
+  const double seconds = board_.seconds_without_python();
+  if (!plan_.warnings || seconds < std::min(kHeldGilSeconds, plan_.stall_timeout / 3)) return;
+  if (gil_reported_ && now() - *gil_reported_ < kReportSeconds) return;
+  if (!board_.is_python_busy()) return;
+  if (const std::string stacks = board_.stacks(); !stacks.empty()) {
+    gil_reported_ = now();
+    std::fprintf(stderr, "kps: %s has held the GIL for %.0f s, here:\n%s",
+                 plan_.who(plan_.self).c_str(), seconds, stacks.c_str());
+  }
 }
 
 void Witness::ask(uint8_t detail) {

@@ -37,6 +37,7 @@ class Witness {
   };
 
   Sample sample() const;
+  void report_held_gil();
   std::string json(bool with_exchanges, bool with_stacks) const;
 
   const Plan& plan_;
@@ -47,6 +48,7 @@ class Witness {
   std::deque<Sample> samples_;
   Sample stepped_{now(), 0, 0};  // When the latest step was first seen.
   double step_seconds_ = 0;
+  std::optional<double> gil_reported_;
 };
 
 }  // namespace kps
