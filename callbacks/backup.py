@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from kps.checkpoint.backup import Backup
-from kps.checkpoint.files import Shelf
+from kps.checkpoint.files import CheckpointDirectory
 from kps.frontends.keras import fit, internals
 from kps.frontends.keras.weights_file import KerasWeightsFile
 from kps.frontends.tensorflow import gfile
@@ -20,6 +20,10 @@ class BackupAndRestore(keras.callbacks.Callback):
     Rank 0 writes. The job may resume with any number of workers, and one that has the files is
     enough. On SIGTERM the job saves and exits with status 143. Pass it on every worker, and give
     each `fit` of a script its own directory.
+
+    `fit` raises a `kps.ConfigError` if another job is using the directory, if the checkpoint is of
+    another model, or if three saves in a row or the last one fail. A save fails if the weights
+    are not finite.
 
     Args:
         backup_dir: A path, or a URL such as `s3://bucket/run`.
@@ -55,7 +59,7 @@ class BackupAndRestore(keras.callbacks.Callback):
             raise TypeError("kps.callbacks.BackupAndRestore works only in a worker's model.fit.")
         self._note_batches(0)
         driver.backup = Backup(
-            Shelf(self.backup_dir, open_storage(self.backup_dir, gfile.open_url)),
+            CheckpointDirectory(self.backup_dir, open_storage(self.backup_dir, gfile.open_url)),
             driver.replica,
             driver.others,
             KerasWeightsFile(driver.replica, driver.others),
@@ -66,9 +70,10 @@ class BackupAndRestore(keras.callbacks.Callback):
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if isinstance(self.save_freq, int) and self._driver:
             seen = internals.batches_since_saving(self) + self.model.steps_per_execution
-            self._note_batches(seen if seen < self.save_freq else 0)
-            if seen >= self.save_freq and not self.model.stop_training:
-                self._driver.protocol.save()
+            is_due = seen >= self.save_freq
+            if is_due and (self.model.stop_training or self._driver.protocol.save()):
+                seen = 0
+            self._note_batches(seen)
 
     def _note_batches(self, count: int) -> None:
         """Where `ModelCheckpoint` keeps its count, so that the saves of both are foreseen alike."""

@@ -3,42 +3,49 @@
 import contextlib
 import copy
 import functools
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from kps.checkpoint.files import DamagedError, Manifest, Shelf, age_of
+import numpy as np
+
+from kps.checkpoint.files import CheckpointDirectory, DamagedError, Manifest, age_of
 from kps.checkpoint.tables import TableParts
-from kps.checkpoint.writer import writer_for
+from kps.checkpoint.writer import Writer, brief
 from kps.collectives import objects
+from kps.collectives.tensors import label_of
 from kps.errors import ConfigError, PeerLostError
 from kps.local.rounds import OuterState, rounds_of
 from kps.log import logger
 from kps.replica import sync
-from kps.replica.interface import BestWeights, Callbacks, Replica
+from kps.replica.interface import BestWeights, Callbacks, Logs, Replica
 from kps.runtime import encoding, session
-from kps.tables import table as tables
+from kps.storage import parts
 
 
 class WeightsFile(Protocol):
     """A front end's own format for a replica's weights and optimizer state."""
+
+    def outline(self) -> dict[str, Any]:
+        """Describes the model's variables as JSON, for `load` to compare."""
 
     def optimizer_kinds(self) -> list[str]: ...
 
     def layer_digests(self) -> dict[str, str]: ...
 
     def before_epoch_callbacks(self) -> None:
-        """They may swap the training weights for others, which are not the ones to save."""
+        """Notes the training weights, which those callbacks may swap for others."""
 
     def training_weights(self) -> contextlib.AbstractContextManager[None]: ...
 
     def contents(self, best: BestWeights, outer: OuterState) -> bytes:
-        """The whole file."""
+        """Returns the whole file."""
 
     def load(self, path: Path, manifest: Manifest) -> BestWeights:
-        """Raises ValueError if it is of another model."""
+        """Raises ValueError if the checkpoint is of another model."""
 
     def outer_state(self, path: Path) -> OuterState:
-        """Empty unless it was saved in local mode."""
+        """Returns an empty list unless the checkpoint was saved in local mode."""
 
 
 @encoding.message
@@ -46,6 +53,7 @@ class Resumption(NamedTuple):
     epoch: int
     step: int
     metrics: list[Any]
+    logs: Logs | None  # Of the last batch before the checkpoint.
 
 
 @encoding.message
@@ -55,9 +63,13 @@ class _Offer(NamedTuple):
 
 
 class Backup:
+    """The checkpoints of one `fit`. Every worker has one, and rank 0's writes."""
+
+    _writer: Writer
+
     def __init__(
         self,
-        shelf: Shelf,
+        directory: CheckpointDirectory,
         replica: Replica,
         callbacks: Callbacks,
         file: WeightsFile,
@@ -66,13 +78,53 @@ class Backup:
         deletes: bool,
     ) -> None:
         self.each_epoch, self._deletes, self.file = each_epoch, deletes, file
-        self._shelf, self._replica, self._callbacks = shelf, replica, callbacks
-        self._writer = writer_for(shelf.directory, session.current().settings.stall_timeout)
-        self._parts = TableParts(shelf, replica.tables)
+        self._directory, self._replica, self._callbacks = directory, replica, callbacks
+        self._job, self._parts = session.current(), TableParts(directory, replica.tables)
+        self._outline: dict[str, Any] = {}
+        self._tolerated: dict[int, int] = {}
 
-    def save(self, epoch: int, step: int, steps: int | None) -> None:
-        """Rank 0 copies the state, and writes that in the background. It waits for the tables."""
-        if session.rank() != 0:
+    def begin(self) -> None:
+        """Called on every worker, also on one that joins late, once the model is built."""
+        self._writer = Writer(self._directory)
+        self._writer.keep_claim()
+        # Taken now, since a callback may freeze layers later and will do so again after a resume.
+        self._outline = self.file.outline()
+        self._note_non_finite()
+        if self._replica.tables() and self._job.id:
+            parts.take_chores(self._job)
+
+    def restore(self, steps: int | None) -> Resumption | None:
+        """Gives all workers and their callbacks the latest good checkpoint, if there is one."""
+        directory, replica, job = self._directory, self._replica, self._job
+        offers = objects.survey("the search for checkpoints", _Offer(self._take_stock(), steps))
+        holders = {name: rank for rank in reversed(offers) for name in offers[rank].names}
+        for name in sorted(holders, key=age_of, reverse=True):
+            loaded = self._load(name) if job.rank == holders[name] else None
+            if not (loaded := objects.survey("loading a checkpoint", loaded)[holders[name]]):
+                directory.damaged.add(name)
+                continue
+            manifest, best = loaded
+            replica.build_optimizers([manifest.optimizers])
+            sync.spread(sync.state(replica), holders[name])
+            sync.set_draws(replica, manifest.draws or [])
+            self._note_non_finite()
+            self._callbacks.set_states(manifest.callbacks)
+            self._callbacks.set_best_weights(best, -1 if manifest.step else manifest.epoch)
+            step = _step_now(manifest, offers[0].steps)
+            if job.rank == 0:
+                position = f"epoch {manifest.epoch + 1}, batch {step + 1}"
+                logger.info("Resuming at %s, from %s/%s.", position, directory.path, name)
+            return Resumption(manifest.epoch, step, manifest.metrics, manifest.logs)
+        if holders:
+            advice = "To train from the start, move them away."
+            raise self._writer.fail(
+                ConfigError(f"Every checkpoint in {directory.path} is damaged. {advice}")
+            )
+        return None
+
+    def save(self, epoch: int, step: int, steps: int | None, logs: Logs | None = None) -> None:
+        """On rank 0, copies the state and writes it in the background. It waits for the tables."""
+        if self._job.rank != 0:
             return
         replica, file = self._replica, self.file
         replica.finish_update()
@@ -80,135 +132,155 @@ class Backup:
             epoch=epoch,
             step=step,
             steps=steps,
-            workers=session.size(),
+            workers=self._job.size,
             updates=replica.updates(),
             optimizers=replica.optimizer_layout(),
             callbacks=copy.deepcopy(self._callbacks.states()),
             metrics=[v.numpy().tolist() for v in replica.metric_state()] if step else [],
             optimizer_kinds=file.optimizer_kinds(),
             layers=file.layer_digests(),
+            model=self._outline,
+            logs=_numbers_in(logs) if step and logs else None,
+            draws=sync.draws(replica),
         )
-        best, rounds = self._callbacks.best_weights(), rounds_of(replica)
+        best, rounds, name = self._callbacks.best_weights(), rounds_of(replica), manifest.new_name()
         try:
             with file.training_weights():
-                contents, name = file.contents(best, rounds.outer_state() if rounds else []), ""
+                if label := self._first_non_finite():
+                    raise ValueError(f"training has diverged, and {label} is not finite")
+                contents = file.contents(best, rounds.outer_state() if rounds else [])
+            inherited: list[str] = []
             if replica.tables():
-                self.finish_saving()  # It removes the files that no manifest names.
-                self._shelf.tidy()
-                manifest = manifest._replace(tables=self._parts.save(name := manifest.new_name()))
-            self._writer.start(functools.partial(self._write, manifest, contents, name))
+                self._writer.finish()  # The write under way removes all unfinished checkpoints.
+                self._make_room()
+                record, inherited = self._parts.save(name)
+                manifest = manifest._replace(tables=record)
+            self._writer.start(functools.partial(self._write, name, manifest, contents, inherited))
         except Exception as error:  # A layer may save itself in its own way.
-            self._writer.start(functools.partial(self._report, _brief(repr(error))))
+            self._writer.finish()  # So that no good state that waits its turn gives way to this.
+            self._writer.start(functools.partial(_raise, error))
+            self._writer.finish()
 
-    def finish_saving(self) -> str:
-        """Returns a sentence on how the last save went."""
-        return self._writer.finish()
+    def check(self) -> None:
+        """Ends the job if its saves keep failing."""
+        if failure := self._writer.failure():
+            raise self._writer.fail(ConfigError(failure))
 
-    def restore(self, steps: int | None) -> Resumption | None:
-        """Gives all workers and their callbacks the latest good checkpoint, if there is one."""
-        shelf, replica, job = self._shelf, self._replica, session.current()
-        self.finish_saving()
-        try:
-            own = shelf.names()
-            if replica.tables():
-                tables.serve_parts()
-                objects.survey("the wait for the servers of tables", None)
-            if job.rank == 0 and replica.tables():
-                self._parts.check_shared()
-            elif job.rank == 0 and not own:
-                with shelf.probe():
-                    pass
-        except PeerLostError:
-            raise
-        except Exception as error:
-            problem = f"{job.name} cannot use {shelf.directory}: {_brief(error)}."
-            raise job.fail(ConfigError(problem)) from error
-        offers = objects.survey("the search for checkpoints", _Offer(own, steps))
-        holders = {name: rank for rank in reversed(offers) for name in offers[rank].names}
-        for name in sorted(holders, key=lambda name: (age_of(name), name), reverse=True):
-            loaded = self._load(name) if job.rank == holders[name] else None
-            if not (loaded := objects.survey("loading a checkpoint", loaded)[holders[name]]):
-                shelf.damaged.add(name)
-                continue
-            manifest, best = loaded
-            replica.build_optimizers([manifest.optimizers])
-            sync.spread(sync.state(replica), holders[name])
-            self._callbacks.set_states(manifest.callbacks)
-            self._callbacks.set_best_weights(best, -1 if manifest.step else manifest.epoch)
-            step = _step_now(manifest, offers[0].steps)
-            if job.rank == 0:
-                position = f"epoch {manifest.epoch + 1}, batch {step + 1}"
-                logger.info("Resuming at %s, from %s/%s.", position, shelf.directory, name)
-            return Resumption(manifest.epoch, step, manifest.metrics)
-        if holders:
-            advice = "To train from the start, move them away."
-            raise job.fail(
-                ConfigError(f"Every checkpoint in {shelf.directory} is damaged. {advice}")
-            )
-        return None
+    def finish_saving(self, occasion: str = "") -> str:
+        """Waits for the last save, and returns its path. Ends the job if that save has failed."""
+        if failure := self._writer.finish():
+            raise self._writer.fail(ConfigError(occasion + failure))
+        return f"{self._directory.path}/{self._writer.saved}"
 
     def end(self) -> None:
-        if not self._deletes:
-            return
         try:
-            self._shelf.clear()
+            # With no shared disk, another job's rank 0 may have come to use this host's directory.
+            if self._deletes and not self._writer.claim.has_rivals():
+                self._directory.clear()
+        except Exception as error:  # Raising would cost the script the model that it has trained.
+            logger.warning("Cannot empty %s: %s.", self._directory.path, brief(error))
+        self._writer.close(whole_job=self._job.rank == 0)
+
+    def _take_stock(self) -> list[str]:
+        """Claims the directory, and returns the checkpoints that this worker sees there."""
+        job, claim = self._job, self._writer.claim
+        try:
+            if job.rank == 0:
+                claim.hold()
+            else:
+                claim.check()
+            if self._replica.tables():
+                objects.survey("the wait for the servers of tables", None)
+                if job.rank == 0:
+                    self._parts.check_shared()
+            return self._directory.names()
+        except PeerLostError:
+            raise
+        except ConfigError as error:
+            raise self._writer.fail(error) from None
         except Exception as error:
-            logger.warning("Cannot empty %s: %s.", self._shelf.directory, _brief(error))
+            problem = f"{job.name} cannot use {self._directory.path}: {brief(error)}."
+            raise self._writer.fail(ConfigError(problem)) from error
 
-    def _write(self, manifest: Manifest, weights: bytes, name: str) -> str:
-        try:
-            return f"Saved {self._shelf.directory}/{self._shelf.add(manifest, weights, name)}."
-        except Exception as error:  # Each file system has classes of its own.
-            return self._report(_brief(error))
+    def _make_room(self) -> None:
+        self._writer.claim.hold()
+        self._directory.tidy()
 
-    def _report(self, why: str) -> str:
-        failure = f"Cannot save a checkpoint in {self._shelf.directory}: {why}."
-        logger.error("%s Earlier ones are kept.", failure)
-        return failure
+    def _write(self, name: str, manifest: Manifest, weights: bytes, inherited: list[str]) -> str:
+        if not manifest.tables:
+            self._make_room()
+        self._directory.add(name, manifest, weights, inherited)
+        return name
+
+    def _note_non_finite(self) -> None:
+        """A model may hold such values on purpose, as a mask does, so those at the start pass."""
+        if self._job.rank == 0 or self._job.presence:
+            self._tolerated = {id(v): _count_non_finite(v) for v in sync.state(self._replica)}
+
+    def _first_non_finite(self) -> str:
+        state = sync.state(self._replica)
+        bad = (v for v in state if _count_non_finite(v) > self._tolerated.get(id(v), 0))
+        return next((label_of(variable) or "a variable" for variable in bad), "")
 
     def _load(self, name: str) -> tuple[Manifest, BestWeights] | None:
-        where = f"{self._shelf.directory}/{name}"
+        where, replica = f"{self._directory.path}/{name}", self._replica
         try:
-            with self._shelf.open(name) as (manifest, weights):
-                self._parts.check_fit(manifest.tables)
-                self._replica.build_optimizers([manifest.optimizers])
+            with self._directory.open(name) as (manifest, weights, folder):
                 best = self.file.load(weights, manifest)
-                if (rounds := rounds_of(self._replica)) and (
-                    outer := self.file.outer_state(weights)
-                ):
-                    rounds.load_outer_state(outer)
-            if self._replica.updates() != manifest.updates:  # Keras only warns.
+                outer = self.file.outer_state(weights)
+            self._parts.check_fit(manifest.tables)
+            if replica.updates() != manifest.updates:  # Keras only warns.
                 raise ValueError("its optimizer is not this one")
+            # Formats 1 and 2 were written without this check.
+            if not folder and (label := self._first_non_finite()):
+                raise DamagedError(f"its {label} is not finite")
             if manifest.tables:
-                self._parts.load(manifest.tables)
+                self._parts.load(folder, manifest.tables)
+            if outer and (rounds := rounds_of(replica)):
+                rounds.load_outer_state(outer)
         except PeerLostError:
             raise
         except DamagedError as damage:
             logger.warning("%s is damaged: %s. Trying the one before it.", where, damage)
             return None
         except ConfigError as error:
-            raise session.current().fail(error) from None
+            raise self._writer.fail(error) from None
         except ValueError as error:
             problem = (
-                f"{where} does not fit this model: {_brief(error)}.\n"
+                f"{where} does not fit this model: {brief(error)}.\n"
                 "  Its files are kept. Use another backup_dir."
             )
-            raise session.current().fail(ConfigError(problem)) from error
+            raise self._writer.fail(ConfigError(problem)) from error
         except Exception as error:  # It may be good, so an older one must not take its place.
             problem = (
-                f"{session.current().name} cannot read {where}: {_brief(error)}.\n"
+                f"{self._job.name} cannot read {where}: {brief(error)}.\n"
                 "  Its files are kept. Make them readable, or move them away."
             )
-            raise session.current().fail(ConfigError(problem)) from error
+            raise self._writer.fail(ConfigError(problem)) from error
         return manifest, best
 
 
 def _step_now(manifest: Manifest, steps: int | None) -> int:
-    """The same part of the epoch, though it may have more or fewer batches now."""
+    """Returns the same part of the epoch, though it may have more or fewer batches now."""
     if steps and manifest.steps:
         return manifest.step * steps // manifest.steps
     return manifest.step * manifest.workers // session.size()
 
 
-def _brief(error: object) -> str:
-    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
+def _count_non_finite(variable: Any) -> int:
+    if "float" not in str(variable.dtype):
+        return 0
+    values = variable.numpy()
+    return int(np.size(values) - np.count_nonzero(np.isfinite(values)))
+
+
+def _numbers_in(logs: Logs) -> Logs:
+    """Returns the logs as JSON, without those that are not numbers."""
+    nested = {name: _numbers_in(dict(v)) for name, v in logs.items() if isinstance(v, Mapping)}
+    arrays = {name: encoding.to_array(v) for name, v in logs.items() if name not in nested}
+    numbers = {name: a for name, a in arrays.items() if a.dtype.kind not in "OSUTc"}
+    return nested | {name: a.astype(float).tolist() for name, a in numbers.items()}
+
+
+def _raise(error: Exception) -> str:
+    raise error

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 from kps.errors import ConfigError
 from kps.runtime import encoding
-from kps.storage.directory import Storage, located
+from kps.storage.directory import UNFINISHED, Storage, located
+from kps.storage.parts import CHECKPOINT
 
-_PLAIN_FORMAT, FORMAT = 1, 2  # The second has tables.
-_KEPT = 2
-_WEIGHTS, _MANIFEST = ".weights.h5", ".json"
-_FILE = re.compile(
-    r"(?:unfinished-)?(checkpoint-(\d+)-(\d+)-[0-9a-f]{8})\.(?:weights\.h5|json|rows-\d+)"
-)
+FORMAT = 3
+_MANIFEST, _WEIGHTS = "manifest.json", "model.weights.h5"
+_INSIDE = re.compile(rf"({UNFINISHED})?(manifest\.json|model\.weights\.h5|rows-[0-9a-f]{{8}}-\d+)")
+# Formats 1 and 2 have no folders. The names of their files begin with that of the checkpoint.
+_FLAT = re.compile(rf"(?:{UNFINISHED})?({CHECKPOINT})\.(?:weights\.h5|json|(rows)-\d+)")
 
 
 class DamagedError(Exception):
@@ -35,108 +35,111 @@ class Manifest(NamedTuple):
     optimizers: list[list[int] | None]
     callbacks: dict[str, Any]
     metrics: list[Any]
-    # The first release did not write these two.
+    # Earlier formats may lack the rest.
     optimizer_kinds: list[str] | None = None
     layers: dict[str, str] | None = None
     tables: dict[str, Any] | None = None  # See kps.checkpoint.tables.
+    model: dict[str, Any] | None = None  # As `WeightsFile.outline`.
+    logs: dict[str, Any] | None = None
+    draws: list[list[int]] | None = None  # Each seed's state, without the seed itself.
 
     def new_name(self) -> str:
         return f"checkpoint-{self.updates:09d}-{self.epoch:04d}-{secrets.token_hex(4)}"
 
 
-def age_of(name: str) -> tuple[int, int]:
-    """Higher for a later checkpoint."""
-    _, updates, epoch, _ = name.split("-")
-    return int(updates), int(epoch)
+def age_of(name: str) -> tuple[int, int, str]:
+    """Sorts the names of checkpoints from the oldest to the newest."""
+    _, updates, epoch, suffix = name.split("-")
+    return int(updates), int(epoch), suffix
 
 
-class Shelf:
-    """A checkpoint exists once its manifest does, and that is written last."""
+class CheckpointDirectory:
+    """Has a folder for each checkpoint. One exists once its manifest does, which is written last.
 
-    def __init__(self, directory: str, storage: Storage) -> None:
-        self.directory, self.location = directory, located(directory)
+    Attributes:
+        path: As the script gave it.
+        location: As another process would have to name it.
+        damaged: The checkpoints that have failed to load.
+    """
+
+    def __init__(self, path: str, storage: Storage) -> None:
+        self.path, self.location, self.storage = path, located(path), storage
         self.damaged: set[str] = set()
-        self._storage = storage
 
     def names(self) -> list[str]:
-        return [name for name, file in self._files() if file == name + _MANIFEST]
+        entries = self.storage.names()
+        flat = [found[1] for found in map(_FLAT.fullmatch, entries) if found]
+        whole = [name for name in _folders(entries) if _MANIFEST in self.storage.names(name)]
+        return sorted({*whole, *(name for name in flat if f"{name}.json" in entries)}, key=age_of)
 
-    def has(self, files: Iterable[str]) -> bool:
-        return set(files) <= set(self._storage.names())
-
-    @contextlib.contextmanager
-    def probe(self) -> Iterator[str]:
-        """Writes a small file, which is there meanwhile under this name."""
-        name = f"checkpoint-0-0-{secrets.token_hex(4)}{_WEIGHTS}"
-        with self._storage.writing(name) as path:
-            path.write_bytes(b"kps")
-        try:
-            yield name
-        finally:
-            self._storage.remove(name)
+    def newest(self) -> list[str]:
+        """Returns the checkpoint that the next save leaves in place, if there is one."""
+        return [name for name in self.names() if name not in self.damaged][-1:]
 
     def tidy(self) -> None:
-        """What a killed save has left may be filling the disk."""
+        """Removes what a killed or failed save has left, which may be filling the disk."""
         self._keep_only(self.names())
 
-    def add(self, manifest: Manifest, weights: bytes, name: str = "") -> str:
-        """With `name`, the caller has tidied up, and has had the tables written under that."""
-        if not name:
-            name = manifest.new_name()
-            self.tidy()
-        with self._storage.writing(name + _WEIGHTS) as path:
+    def add(
+        self, name: str, manifest: Manifest, weights: bytes, inherited: Iterable[str] = ()
+    ) -> None:
+        """Completes a checkpoint, and then removes all others but the one before it.
+
+        Args:
+            inherited: Files of another checkpoint that this one needs too.
+        """
+        previous = self.newest()
+        for file in inherited:
+            self.storage.duplicate(file, f"{name}/{Path(file).name}")
+        with self.storage.writing(f"{name}/{_WEIGHTS}") as path:
             path.write_bytes(weights)
         digest = hashlib.sha256(weights).hexdigest()
         fields = {"format": FORMAT, "weights_sha256": digest, **manifest._asdict()}
-        if not fields["tables"]:  # So that an earlier kps can read it.
-            del fields["tables"]
-            fields["format"] = _PLAIN_FORMAT
-        with self._storage.writing(name + _MANIFEST) as path:
+        with self.storage.writing(f"{name}/{_MANIFEST}") as path:
             path.write_text(json.dumps({**fields, "sha256": _digest(fields)}))
-        earlier = sorted(set(self.names()) - self.damaged - {name}, key=age_of)
-        self._keep_only([name, *earlier[1 - _KEPT :]])
-        return name
+        self._keep_only([name, *previous])
 
     @contextlib.contextmanager
-    def open(self, name: str) -> Iterator[tuple[Manifest, Path]]:
-        """The manifest and a local path of the weights, both checked."""
-        with self._storage.reading(name + _MANIFEST) as path:
-            fields = _checked(path.read_bytes(), f"{self.directory}/{name}")
-        if name + _WEIGHTS not in self._storage.names():
+    def open(self, name: str) -> Iterator[tuple[Manifest, Path, str]]:
+        """Yields the checked manifest, a local path of the checked weights, and their folder."""
+        folder, manifest, weights = name, _MANIFEST, _WEIGHTS
+        if f"{name}.json" in self.storage.names():
+            folder, manifest, weights = "", f"{name}.json", f"{name}.weights.h5"
+        with self.storage.reading(str(Path(folder, manifest))) as path:
+            fields = _checked(path.read_bytes(), f"{self.path}/{name}")
+        if weights not in self.storage.names(folder):
             raise DamagedError("its weights file is missing")
-        with self._storage.reading(name + _WEIGHTS) as path:
+        with self.storage.reading(str(Path(folder, weights))) as path:
             if _digest_of(path) != fields["weights_sha256"]:
                 raise DamagedError("its weights file is not the one that was written")
-            yield (
-                Manifest(**{name: fields[name] for name in fields.keys() & Manifest._fields}),
-                path,
-            )
+            known = {key: fields[key] for key in fields.keys() & Manifest._fields}
+            yield Manifest(**known), path, folder
 
     def clear(self) -> None:
         self._keep_only([])
 
-    def _files(self) -> list[tuple[str, str]]:
-        return [
-            (found[1], found[0]) for found in map(_FILE.fullmatch, self._storage.names()) if found
-        ]
+    def _keep_only(self, kept: list[str]) -> None:
+        entries = self.storage.names()
+        files: dict[str, list[str]] = {}
+        # In format 2, a checkpoint's rows may lie in the files of any earlier one.
+        needs_flat_rows = any(f"{name}.json" in entries for name in kept)
+        for found in filter(None, map(_FLAT.fullmatch, entries)):
+            if found[1] not in kept and not (found[2] and needs_flat_rows):
+                files.setdefault(found[1], []).append(found[0])
+        folders = set(_folders(entries)) - set(kept)
+        for name in folders:
+            inside = filter(_INSIDE.fullmatch, self.storage.names(name))
+            files.setdefault(name, []).extend(f"{name}/{file}" for file in inside)
+        # Manifests go first, the oldest first, so that a kill leaves nothing that looks damaged.
+        in_order = [file for name in sorted(files, key=age_of) for file in files[name]]
+        for file in sorted(in_order, key=lambda file: not file.endswith(".json")):
+            self.storage.remove(file)
+        for name in folders:
+            self.storage.remove_folder(name)
 
-    def _keep_only(self, names: list[str]) -> None:
-        spare = [(name, file) for name, file in self._files() if name not in names]
-        has_rows = any(".rows-" in file for _, file in spare)
-        needed = {file for name in names if has_rows for file in self._rows_of(name)}
-        # Manifests first, so that a kill in between leaves nothing that looks damaged.
-        for _, file in sorted(spare, key=lambda f: (not f[1].endswith(_MANIFEST), age_of(f[0]))):
-            if file not in needed:
-                self._storage.remove(file)
 
-    def _rows_of(self, name: str) -> list[str]:
-        """A checkpoint's rows may lie in the files of earlier ones."""
-        try:
-            with self._storage.reading(name + _MANIFEST) as path:
-                tables = _checked(path.read_bytes(), name).get("tables")
-        except DamagedError:
-            return []
-        return [file for save in tables["saves"] for file, _ in save] if tables else []
+def _folders(entries: list[str]) -> list[str]:
+    return [entry for entry in entries if re.fullmatch(CHECKPOINT, entry)]
 
 
 def _checked(text: bytes, where: str) -> dict[str, Any]:
@@ -147,7 +150,7 @@ def _checked(text: bytes, where: str) -> dict[str, Any]:
         raise DamagedError("its manifest cannot be read") from None
     if not intact:
         raise DamagedError("its manifest is not the one that was written")
-    if fields["format"] not in (_PLAIN_FORMAT, FORMAT):
+    if fields["format"] not in range(1, FORMAT + 1):
         raise ConfigError(
             f"{where} has format {fields['format']}, and this kps reads up to format {FORMAT}. "
             "Upgrade kps, or use another backup_dir."

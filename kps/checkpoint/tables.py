@@ -1,9 +1,14 @@
-"""The tables of a checkpoint. Each server writes what has changed since the last one."""
+"""The tables of a checkpoint, which their servers write and read.
+
+A checkpoint takes over the files of the one before last, which it replaces, and the servers add the
+rows that have changed since then. So the two checkpoints that are kept never share a file.
+"""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from kps.checkpoint.files import DamagedError, Shelf
+from kps.checkpoint.files import CheckpointDirectory, DamagedError
 from kps.engine import tables as engine
 from kps.runtime import session
 from kps.storage import parts
@@ -23,44 +28,48 @@ class _Record(NamedTuple):
 
 
 class TableParts:
-    def __init__(self, shelf: Shelf, find_tables: Callable[[], Sequence[Table]]) -> None:
-        self._shelf, self._find_tables = shelf, find_tables
-        self._last: tuple[list[int], _Record] | None = None  # With the tables' ids.
+    def __init__(
+        self, directory: CheckpointDirectory, find_tables: Callable[[], Sequence[Table]]
+    ) -> None:
+        self._directory, self._find_tables = directory, find_tables
+        # By name, the checkpoints that these tables have passed through, with the tables' ids.
+        self._ancestors: dict[str, tuple[list[int], _Record]] = {}
 
     @property
     def _tables(self) -> Sequence[Table]:
         return self._find_tables()  # A model may make its layers when it is built.
 
     def check_shared(self) -> None:
-        """On one worker."""
-        with self._shelf.probe() as name:
-            answers = self._have_done("look", {task: {"name": name} for task in self._shares()})
+        """Called on rank 0, once it has claimed the directory."""
+        answers = self._have_done("look", {task: {} for task in self._shares()})
         if blind := [_name_of(task) for task, answer in answers.items() if not answer["found"]]:
             raise OSError(
                 f"{', '.join(blind[:4])} cannot see its files. Servers save the tables themselves, "
                 "so it must be on a shared file system or in an object store"
             )
 
-    def save(self, name: str) -> Json:
-        """Training must stand still meanwhile. Returns the manifest's `tables`."""
+    def save(self, name: str) -> tuple[Json, list[str]]:
+        """Has the servers write their rows. Training must stand still meanwhile.
+
+        Returns:
+            The manifest's `tables`, and the files of an earlier checkpoint that this one needs.
+        """
         for table in self._tables:
             table.make()
-        earlier = self._to_build_on()
+        base, earlier = self._to_build_on()
         shares = self._shares(earlier.steps if earlier else None, first_copy_only=True)
-        names = {task: f"{name}.rows-{number}" for number, task in enumerate(shares)}
-        chores = {task: {"name": names[task], "shares": shares[task]} for task in shares}
+        files = {task: f"rows-{name.rpartition('-')[2]}-{i}" for i, task in enumerate(shares)}
+        chores = {t: {"name": f"{name}/{files[t]}", "shares": shares[t]} for t in shares}
         answers = self._have_done("save", chores)
         is_whole = all(answer["is_whole"] for answer in answers.values())
+        inherited = earlier.saves if earlier and not is_whole else []
         record = _Record(
             [table.spec.form for table in self._tables],
             list(map(max, zip(*(answer["steps"] for answer in answers.values()), strict=True))),
-            [
-                *(earlier.saves if earlier and not is_whole else []),
-                [(names[task], answer["size"]) for task, answer in answers.items()],
-            ],
+            [*inherited, [(files[task], answer["size"]) for task, answer in answers.items()]],
         )
-        self._last = self._ids(), record
-        return record._asdict()
+        self._ancestors[name] = self._ids(), record
+        return record._asdict(), [f"{base}/{file}" for save in inherited for file, _ in save]
 
     def check_fit(self, saved: Json | None) -> None:
         theirs, own = (saved or {}).get("forms", []), [table.spec.form for table in self._tables]
@@ -69,26 +78,31 @@ class TableParts:
         for table, form in zip(self._tables, theirs, strict=True):
             check_form(table, form)
 
-    def load(self, saved: Json) -> None:
+    def load(self, folder: str, saved: Json) -> None:
+        """Loads the rows of the checkpoint in `folder`, which is empty for format 2."""
         record = _Record(**saved)
-        files = [file for save in record.saves for file in save]
+        files = [(str(Path(folder, file)), size) for save in record.saves for file, size in save]
         shares = self._shares().items()
         self._have_done("load", {task: {"files": files, "shares": own} for task, own in shares})
         for table in self._tables:
             table.adopt(table.identity._replace(has_changed=True))
-        self._last = self._ids(), record
+        self._ancestors = {folder: (self._ids(), record)}
 
     def _ids(self) -> list[int]:
         return [table.identity.id for table in self._tables]
 
-    def _to_build_on(self) -> _Record | None:
-        if not self._last or self._last[0] != self._ids():
-            return None
-        saves = self._last[1].saves
-        sizes = [sum(size for _, size in save) for save in saves]
-        if len(saves) >= _MOST_SAVES or sum(sizes) >= _MOST_GROWTH * sizes[0]:
-            return None
-        return self._last[1] if self._shelf.has(name for s in saves for name, _ in s) else None
+    def _to_build_on(self) -> tuple[str, _Record | None]:
+        """Returns the checkpoint that the next one replaces, if that can take over its files."""
+        directory = self._directory
+        self._ancestors = {n: self._ancestors[n] for n in directory.names() if n in self._ancestors}
+        for name in self._ancestors.keys() - directory.newest():
+            ids, record = self._ancestors[name]
+            sizes = [sum(size for _, size in save) for save in record.saves]
+            is_short = len(sizes) < _MOST_SAVES and sum(sizes) < _MOST_GROWTH * sizes[0]
+            files = {file for save in record.saves for file, _ in save}
+            if ids == self._ids() and is_short and files <= set(directory.storage.names(name)):
+                return name, record
+        return "", None
 
     def _shares(
         self, steps: Sequence[int] | None = None, first_copy_only: bool = False
@@ -102,7 +116,7 @@ class TableParts:
         }
 
     def _have_done(self, kind: str, arguments: dict[int, dict[str, Any]]) -> dict[int, Json]:
-        chore = {"kind": kind, "directory": self._shelf.location}
+        chore = {"kind": kind, "directory": self._directory.location}
         answers = parts.have_done({t: chore | {"arguments": own} for t, own in arguments.items()})
         for task, answer in answers.items():
             if "error" in answer:

@@ -1,15 +1,18 @@
 """What SIGTERM does during `fit`: the task leaves, or the whole job saves and stops."""
 
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
 from types import CodeType
 from typing import NamedTuple, NoReturn
 
-from kps.collectives import objects
-from kps.engine.library import Absence
-from kps.errors import TerminatedError
+from kps.engine.library import State
+from kps.errors import DeadlineError, TerminatedError
 from kps.log import logger
 from kps.runtime import encoding, session
 from kps.runtime.signals import TERMINATED_STATUS
+
+# Rank 0 may wait for the write under way, for the tables and for its own write.
+_WAITS_FOR_WRITES = 3
 
 
 @encoding.message
@@ -40,17 +43,27 @@ class Preemption:
         too_few = any(leaving) and len(leaving) - sum(leaving) < least
         self.halting = any(halting) or (too_few and self._saves)
 
-    def halt(self, saved: str) -> NoReturn:
-        """Ends every task. Rank 0 calls it once it has saved, and the others wait for that."""
+    def halt(self, save: Callable[[], str]) -> NoReturn:
+        """Ends every task, with status 143 only if the checkpoint is saved.
+
+        Args:
+            save: Called on rank 0. It returns the checkpoint's path, or ends the job with an error.
+        """
         job = self._job
         if job.rank == 0:
-            logger.info("%s", job.fail(TerminatedError(f"Stopping on a SIGTERM. {saved}")))
-        else:
-            try:
-                objects.end_round("the last checkpoint", None, Absence.GO_ON)
-            finally:
-                raise SystemExit(TERMINATED_STATUS)
-        raise SystemExit(TERMINATED_STATUS)
+            logger.info("%s", job.fail(TerminatedError(f"Stopping on a SIGTERM. Saved {save()}.")))
+            raise SystemExit(TERMINATED_STATUS)
+        # This is no exchange, which would make the workers regroup if rank 0 were killed.
+        deadline = time.monotonic() + _WAITS_FOR_WRITES * job.settings.stall_timeout
+        while not job.engine.reaches(State.CLOSED) and time.monotonic() < deadline:
+            pass
+        job.check()
+        raise job.fail(
+            DeadlineError(
+                f"{job.name} is stopping on a SIGTERM, but rank 0 has not saved a checkpoint. "
+                "If it is only slow, raise KPS_STALL_TIMEOUT."
+            )
+        )
 
     def leave_if_asked(self) -> None:
         if self._job.termination.requested and not self.halting:

@@ -143,8 +143,8 @@ class Loop(Protocol):
     def undo_logs(self, batches: int) -> None:
         """Back to that mark: a cancelled step changes no weight, but counts in the metrics."""
 
-    def collect_metrics(self, batches: int) -> None:
-        """In mid-epoch: moves the state of all present workers' metrics to the first one."""
+    def collect_metrics(self, batches: int, logs: Logs | None) -> Logs | None:
+        """Moves all present workers' metrics to the first one, and returns the merged `logs`."""
 
     def rejoin(self) -> None:
         """Before this worker's first exchange with new members."""

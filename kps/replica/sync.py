@@ -111,6 +111,20 @@ def seed_values(replica: Replica) -> list[int]:
     return [int(seed.numpy()[0]) for seed in replica.seeds()]
 
 
+def draws(replica: Replica) -> list[list[int]]:
+    """Returns how far each random generator has got. The seeds stay each worker's own."""
+    return [seed.numpy()[1:].tolist() for seed in replica.seeds()]
+
+
+def set_draws(replica: Replica, saved: Sequence[Sequence[int]]) -> None:
+    """Generators that a model has gained or lost shift the rest, which only alters their draws."""
+    for seed, position in zip(replica.seeds(), saved, strict=False):
+        state = np.array(seed.numpy())
+        if position and len(position) == len(state) - 1:
+            state[1:] = position
+            seed.assign(state)
+
+
 def part_seeds(replica: Replica, values_by_rank: Mapping[int, list[int]]) -> None:
     """Changes each seed that a lower rank has too, so that dropout masks differ."""
     rank = session.rank()

@@ -2,11 +2,18 @@
 
 A part is a run of records: four little-endian uint32s, and a block of rows. They are the table's
 position in the model, the bucket, the block's size, and the CRC-32 of those three and the block.
+
+A server touches only files that are named as parts are, and only in a directory that holds a claim
+of its own job. So a request cannot make it write where the job's `fit` has not written first.
 """
 
+import array
+import ctypes
 import functools
 import json
+import math
 import os
+import re
 import struct
 import threading
 import zlib
@@ -17,9 +24,13 @@ from typing import Any, Protocol
 from kps.engine import tables
 from kps.engine.engine import SIGNAL_SECONDS
 from kps.engine.tables import HERE, BlockFlag, CBlock, CTable, Order
-from kps.storage.directory import open_storage
+from kps.storage.claim import is_claimed_by
+from kps.storage.directory import Storage, open_storage
 
 _PLACE, _SUM = struct.Struct("<3I"), struct.Struct("<I")
+_ENTRY_BYTES = 16
+CHECKPOINT = r"checkpoint-\d+-\d+-[0-9a-f]{8}"
+_PART = re.compile(rf"{CHECKPOINT}(/rows-[0-9a-f]{{8}}-|\.rows-)\d+")  # Formats 3 and 2.
 Json = dict[str, Any]
 Share = tuple[str, list[int], int]  # A table's bytes in hex, some of its buckets, and a step.
 
@@ -38,9 +49,9 @@ class _DamagedError(Exception):
 
 
 def have_done(chores: Mapping[int, Json]) -> dict[int, Json]:
-    """By each of these tasks, side by side. An answer may hold just `damage` or `error`."""
+    """Has each task do its chore, side by side. An answer may hold just `damage` or `error`."""
     if HERE in chores:
-        return {HERE: _done(chores[HERE])}
+        return {HERE: _done(chores[HERE], is_own=True)}
     asked = {
         task: tables.Asked(task, Order.CHORE, CTable(), json.dumps(chore).encode())
         for task, chore in chores.items()
@@ -70,27 +81,37 @@ def _start_thread() -> None:
 os.register_at_fork(after_in_child=_start_thread.cache_clear)
 
 
-def _done(chore: Json) -> Json:
-    kinds: dict[str, Callable[..., Json]] = {"look": _look, "save": _save, "load": _load}
+def _done(chore: Json, is_own: bool = False) -> Json:
+    kinds: dict[str, Callable[..., Json]] = {"save": _save, "load": _load}
     try:
-        return kinds[chore["kind"]](open_storage(chore["directory"]), **chore["arguments"])
+        storage = open_storage(chore["directory"])
+        is_allowed = is_own or bool(_job and is_claimed_by(_job.id, storage))
+        if chore["kind"] == "look":
+            return {"found": is_allowed}
+        if not is_allowed:
+            raise PermissionError(f"no fit of this job has claimed {chore['directory']}")
+        return kinds[chore["kind"]](storage, **chore["arguments"])
     except _DamagedError as damage:
         return {"damage": str(damage)}
     except Exception as error:  # Each file system has classes of its own.
         return {"error": str(error) or type(error).__name__}
 
 
-def _look(storage: Any, name: str) -> Json:
-    return {"found": name in storage.names()}
+def _checked(name: str) -> str:
+    if not _PART.fullmatch(name):
+        raise PermissionError(f"{name!r} is not the name of a checkpoint's rows")
+    return name
 
 
-def _save(storage: Any, name: str, shares: list[Share]) -> Json:
+def _save(storage: Storage, name: str, shares: list[Share]) -> Json:
     steps, is_whole = [0] * len(shares), True
-    with storage.writing(name) as path, path.open("wb") as file:
+    with storage.writing(_checked(name)) as path, path.open("wb") as file:
         for position, (table, buckets, since) in enumerate(shares):
             for bucket in buckets:
                 for block in tables.blocks_of(HERE, _table(table), bucket, since):
                     head = CBlock.from_buffer_copy(block)
+                    if not _is_finite(head, block):
+                        raise ValueError(f"rows of the table {_table(table).label} are not finite")
                     steps[position] = head.step
                     is_whole &= bool(head.flags & BlockFlag.WHOLE)
                     file.write(place := _PLACE.pack(position, bucket, len(block)))
@@ -100,11 +121,24 @@ def _save(storage: Any, name: str, shares: list[Share]) -> Json:
     return {"size": size, "steps": steps, "is_whole": is_whole}
 
 
-def _load(storage: Any, files: list[tuple[str, int]], shares: list[Share]) -> Json:
+def _is_finite(head: CBlock, block: bytes) -> bool:
+    """Checks a block's rows without NumPy, which a ps task may lack."""
+    start = ctypes.sizeof(head) + _ENTRY_BYTES * head.entries
+    end = start + 4 * head.rows * head.width * (1 + head.slots)
+    # Only a float32 of 2**127 or more, or a NaN, has one of these as its top byte.
+    tops = block[start + 3 : end : 4]
+    if 0x7F not in tops and 0xFF not in tops:
+        return True
+    return all(map(math.isfinite, array.array("f", block[start:end])))
+
+
+def _load(storage: Storage, files: list[tuple[str, int]], shares: list[Share]) -> Json:
     own = [(_table(table), set(buckets)) for table, buckets, _ in shares]
-    present = storage.names()
-    if missing := [name for name, _ in files if name not in present]:
-        raise _DamagedError(f"{missing[0]} is missing")
+    list_once = functools.cache(storage.names)
+    for name, _size in files:
+        folder, _, file = _checked(name).rpartition("/")
+        if file not in list_once(folder):
+            raise _DamagedError(f"{file} is missing")
     for table, buckets in own:
         tables.ask(HERE, Order.DROP, table, bucket=-1)
         if buckets:

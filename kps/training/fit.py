@@ -72,6 +72,10 @@ class FitProtocol:
         self._recovery: Recovery | None = None
         self._first_step: int | None = 0  # Of the next epoch. None if its steps are over.
         self._first_metrics: list[Any] = []
+        self._resumed_logs: Logs | None = None  # Until a batch follows a mid-epoch checkpoint.
+        # These are for a checkpoint in mid-epoch.
+        self._logs: Logs | None = None
+        self._is_settled = self._owes_a_save = False
 
     @property
     def may_resume(self) -> bool:
@@ -82,6 +86,8 @@ class FitProtocol:
         """The epoch to begin with, if not the script's. SIGTERM waits while that function runs."""
         log, backup = self._log, self._backup
         self._preemption = Preemption(fit, saves=backup is not None)
+        if backup:
+            backup.begin()
         if log:
             parts = self._replica, self._callbacks, self._loop
             self._recovery = Recovery(log, *parts, self._preemption, self._count_afresh)
@@ -98,6 +104,9 @@ class FitProtocol:
         if found := self._together(Phase.EPOCH_START, restore, epoch=_BEFORE):
             epoch, self._first_step = found.epoch, found.step
             self._first_metrics = found.metrics if self._job.rank == 0 else []
+            self._resumed_logs = self._logs = (
+                (found.logs or {}) if found.metrics or found.logs else None
+            )
         if log and (known := log.known)[:2] > (log.at.point, _BEFORE):
             epoch = known.epoch if known.point == log.at.point else _AFTER
             step = self._recovery.first_step if self._recovery else 0
@@ -144,6 +153,7 @@ class FitProtocol:
         metrics = zip(self._replica.metric_state(), self._first_metrics, strict=False)
         sync.restore(list(metrics))
         self._count_afresh()
+        self.has_trained = bool(self._first_metrics)
         first, self._first_step, self._first_metrics = self._first_step, 0, []
         self._batches = (first or 0) - (first or 0) % self._loop.steps_per_call
         return first
@@ -151,6 +161,8 @@ class FitProtocol:
     def begin_step(self) -> None:
         """Before the callbacks' turn."""
         self._move(Phase.STEP, self._batches)
+        if self._backup:
+            self._backup.check()
 
     def step(self, batches: Iterator[Any]) -> Logs | None:
         """As `Loop.run`."""
@@ -161,7 +173,9 @@ class FitProtocol:
         else:
             logs, made = loop.run(batches), loop.steps_per_call
         self._summary.run(made)
-        self.has_trained |= logs is not None
+        self._is_settled = False
+        if logs is not None:
+            self.has_trained, self._logs, self._resumed_logs = True, logs, None
         counters = job.counters()
         if counters.cancelled > self._cancelled:  # Another worker has stopped.
             self._replica.stop = True
@@ -182,12 +196,25 @@ class FitProtocol:
                 self._together(Phase.STEP, self._settle, self._batches - 1)
         return logs
 
-    def save(self) -> None:
-        """A checkpoint after the batch that has just ended."""
+    def save(self) -> bool:
+        """Makes a checkpoint after the batch that has just ended, or returns False if it must wait.
+
+        It waits while other workers hold accumulated gradients that rank 0 has not been given.
+        """
         assert self._backup
+        is_whole = self._is_settled or self._job.alone or self._rounds is not None
+        self._owes_a_save = not is_whole and any(self._replica.accumulated_batches())
+        if self._owes_a_save:
+            return False
         if self._rounds:
             self._rounds.show_shared()
-        self._backup.save(self._epoch, self._batches, self._loop.length)
+        self._backup.save(self._epoch, self._batches, self._loop.length, self._logs)
+        return True
+
+    def logs_before_resuming(self) -> Logs | None:
+        """Returns the checkpoint's logs if this worker had no batch left in the resumed epoch."""
+        logs, self._resumed_logs = self._resumed_logs, None
+        return logs
 
     def finish_training(self, merge: Merge) -> Logs | None:
         """After this worker's last batch of the epoch."""
@@ -219,7 +246,7 @@ class FitProtocol:
         if not self._rounds:
             self._summary.pause()
         reports, logs = self._together(Phase.TRAINED, finish) or ([], None)
-        self.in_epoch = False
+        self.in_epoch, self._logs = False, logs or self._logs
         if self._rounds:
             self._rounds.is_running = False
             self._summary.add_late_steps(self._rounds.late_steps)
@@ -246,7 +273,7 @@ class FitProtocol:
 
     def share_logs(self, own: Logs) -> Logs:
         """Before the callbacks' turn. For each name, the value of the first worker that has one."""
-        if self._backup and self._backup.each_epoch:
+        if self._backup and (self._backup.each_epoch or self._owes_a_save):
             self._backup.file.before_epoch_callbacks()
         phase = Phase.EPOCH_END
         with self._summary.timing_a_barrier():
@@ -269,7 +296,7 @@ class FitProtocol:
         if self._log:
             self._callbacks.set_states(states, idle_only=not job.is_junior)
             self._callbacks.end_epoch(self._epoch)
-        if self._backup and self._backup.each_epoch:
+        if self._backup and (self._backup.each_epoch or self._owes_a_save):
             self._backup.save(self._epoch + 1, 0, None)
 
     def begin_end(self) -> None:
@@ -319,7 +346,8 @@ class FitProtocol:
         """Lets rank 0 save what all workers have gathered so far."""
         boundaries.settle(self._replica, self._batches)
         if self._backup and not self._backup.each_epoch:
-            self._loop.collect_metrics(self._batches)
+            self._logs = self._loop.collect_metrics(self._batches, self._logs)
+        self._is_settled = True
 
     def _one_at_a_time(self, batches: Iterator[Any]) -> tuple[Logs | None, int]:
         """So that a failure costs no batch, and a worker may end between any two."""
@@ -360,9 +388,14 @@ class FitProtocol:
         return self._preemption.wish() if self._preemption else Wish()
 
     def _halt_if_agreed(self, wishes: list[Wish], epoch: int, step: int) -> None:
+        def save(backup: Backup) -> str:
+            backup.save(epoch, step, self._loop.length, self._logs)
+            return backup.finish_saving(
+                "Stopping on a SIGTERM, without a checkpoint of this step. "
+            )
+
         if preemption := self._preemption:
             if wishes:
                 preemption.decide(wishes)
             if preemption.halting and self._backup:
-                self._backup.save(epoch, step, self._loop.length)
-                preemption.halt(self._backup.finish_saving())
+                preemption.halt(functools.partial(save, self._backup))

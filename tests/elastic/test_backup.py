@@ -13,7 +13,7 @@ KILL, TERM = int(signal.SIGKILL), int(signal.SIGTERM)
 
 
 def manifests(folder):
-    return [json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))]
+    return [json.loads(path.read_text()) for path in sorted(folder.glob("*/manifest.json"))]
 
 
 def positions(task):
@@ -112,7 +112,7 @@ def test_sigterm_at_the_very_end_loses_nothing(site, tmp_path):
     assert not said(again, "step") and said(again, "end")[0]["updates"] == 12
 
 
-@pytest.mark.parametrize("pattern", ["*-0002-*.weights.h5", "*-0002-*.json"])
+@pytest.mark.parametrize("pattern", ["*-0002-*/*.h5", "*-0002-*/*.json"])
 def test_damaged_checkpoint_is_reported_and_the_one_before_is_used(site, saved, pattern):
     (victim,) = saved.glob(pattern)
     data = bytearray(victim.read_bytes())
@@ -125,10 +125,10 @@ def test_damaged_checkpoint_is_reported_and_the_one_before_is_used(site, saved, 
 
 def test_unusable_checkpoints_are_an_error_and_are_kept(site, saved):
     alone(site, backup=[str(saved)], width=9).fails("kps.ConfigError", "does not fit this model")
-    for path in saved.glob("*.h5"):
+    for path in saved.glob("*/*.h5"):
         path.write_bytes(b"")
     alone(site, backup=[str(saved)]).fails("kps.ConfigError", "Every checkpoint", "is damaged")
-    assert len(list(saved.iterdir())) == 4
+    assert len(list(saved.glob("*/*"))) == 4
     alone(site, backup=[str(path / "below a file")]).fails("kps.ConfigError", "cannot use")
 
 
@@ -155,6 +155,8 @@ def test_full_disk_leaves_the_last_good_checkpoint(site, tmp_path, need):
         assert first.wait() == -KILL
         assert "Cannot save a checkpoint" in first.output, first.output
         assert "No space left" in first.output, first.output
+        alone(site, **options).fails("kps.ConfigError", "Cannot save a checkpoint", "No space left")
+        (tmp_path / "ballast").unlink()
         resumed = alone(site, **options)
         resumed.succeeds()
         assert positions(resumed)[0] == (1, 0)

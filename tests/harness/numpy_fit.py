@@ -7,7 +7,7 @@ import itertools
 import numpy as np
 
 from kps.checkpoint.backup import Backup
-from kps.checkpoint.files import Shelf
+from kps.checkpoint.files import CheckpointDirectory
 from kps.collectives.gradients import Options
 from kps.ops.numpy import backend
 from kps.replica.interface import History
@@ -119,8 +119,8 @@ class Model:
         self.count.assign(self.count.value + 1)
 
     def _backup(self, folder):
-        shelf = Shelf(str(folder), open_storage(str(folder), None))
-        return Backup(shelf, self, self, self, each_epoch=False, deletes=True)
+        directory = CheckpointDirectory(str(folder), open_storage(str(folder), None))
+        return Backup(directory, self, self, self, each_epoch=False, deletes=True)
 
     def weights(self):
         return [self.kernel, self.statistic]
@@ -173,5 +173,5 @@ class Model:
     accumulators = accumulated_batches = metric_state = optimizer_layout = build_optimizers = _none
     batch_saves = set_states = set_best_weights = optimizer_kinds = confirm = restart_logs = _none
     mark_logs = undo_logs = end_epoch = take_over = rejoin = _none
-    states = best_weights = layer_digests = _empty
+    states = best_weights = layer_digests = outline = _empty
     training_weights = staticmethod(contextlib.nullcontext)

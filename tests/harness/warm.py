@@ -7,6 +7,7 @@ import os
 import runpy
 import signal
 import sys
+import threading
 import traceback
 
 _NETWORK_NAMESPACE = 0x40000000
@@ -39,6 +40,8 @@ def run(arguments, env, cwd, log, namespace):
     except BaseException as error:
         traceback.print_exc()
         sys.last_value, status = error, 130 if isinstance(error, KeyboardInterrupt) else 1
+    for hook in reversed(threading._threading_atexits):
+        hook()
     atexit._run_exitfuncs()
     sys.stdout.flush()
     os._exit(status)

@@ -175,9 +175,13 @@ def test_checkpoint_of_another_optimizer_is_refused_and_kept(pool, tmp_path, sav
         pool.run(lambda: train(saved))
     else:
         shutil.copytree(ROOT / "tests/data/checkpoint-format-1", tmp_path, dirs_exist_ok=True)
-    files = {path: path.read_bytes() for path in tmp_path.iterdir()}
+
+    def read():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    files = read()
     pool.fail(lambda: train(own), kps.ConfigError, mention, "kept")
-    assert len(files) == 2 and files == {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert len(files) == 2 and files == read()
 
 
 def test_checkpoint_with_another_vocabulary_is_refused(pool, tmp_path):

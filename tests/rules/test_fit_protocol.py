@@ -145,7 +145,7 @@ def test_training_goes_on_while_the_disk_hangs_and_the_newest_state_is_saved(run
         def save(protocol, epoch, number):
             os.fsync = lambda fd: gate.wait(PATIENCE) and sync(fd)
             if number == 4:
-                assert not list(tmp_path.glob("*.json"))
+                assert not list(tmp_path.glob("*/*.json"))
                 raise InterruptedError
             protocol.save()
 
@@ -176,7 +176,7 @@ def test_checkpoint_that_cannot_be_read_is_named_and_kept(run, plain_pool, tmp_p
         kps.barrier()
 
     run(train)
-    newest = max(tmp_path.glob(f"*{suffix}"))
+    newest = max(tmp_path.glob(f"*/*{suffix}"))
     newest.unlink()
     newest.mkdir()  # Not even root can read that as a file.
     plain_pool.fail(
@@ -185,7 +185,7 @@ def test_checkpoint_that_cannot_be_read_is_named_and_kept(run, plain_pool, tmp_p
         f"cannot read {tmp_path}/checkpoint-",
         newest.name,
     )
-    assert len(list(tmp_path.iterdir())) == 4
+    assert len(list(tmp_path.glob("*/*"))) == 4
 
 
 def test_overlapped_update_is_left_to_the_next_step(run):

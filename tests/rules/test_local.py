@@ -201,7 +201,7 @@ def test_checkpoint_has_the_shared_model_and_the_outer_state(plain_pool, tmp_pat
     # The save has not disturbed the steps.
     shared = plain_pool.run(interrupted, **APART)
     assert_all_are(shared, one_round_an_epoch([[part] for part in parts[:2]], 2))
-    saved = np.load(next(Path(backup).glob("*.h5")))
+    saved = np.load(next(Path(backup).glob("*/*.h5")))
     after_one = one_round_an_epoch([[part] for part in parts[:2]], 1)
     np.testing.assert_allclose(saved["arr_0"], after_one, rtol=1e-5)
     np.testing.assert_allclose(saved["outer"][0, 0], after_one / 1.7, rtol=1e-5)

@@ -1,18 +1,20 @@
 import itertools
 import os
 import sys
+from pathlib import Path
 
-from kps.checkpoint.files import Manifest, Shelf
+from kps.checkpoint.files import CheckpointDirectory, Manifest
 from kps.storage.directory import open_storage
 
 
 def save(shelf, updates):
-    shelf.add(Manifest(updates, 0, None, 1, updates, [], {}, []), bytes([updates] * 2))
+    manifest = Manifest(updates, 0, None, 1, updates, [], {}, [])
+    shelf.add(manifest.new_name(), manifest, bytes([updates] * 2))
 
 
 seen = set()
 for moment in itertools.count():
-    shelf = Shelf(folder := f"{sys.argv[1]}/{moment}", open_storage(folder, None))
+    shelf = CheckpointDirectory(folder := f"{sys.argv[1]}/{moment}", open_storage(folder, None))
     save(shelf, 1), save(shelf, 2)
     if not (child := os.fork()):
         calls = itertools.count()
@@ -31,11 +33,11 @@ for moment in itertools.count():
         os._exit(0)
     survived = os.waitpid(child, 0)[1] == 0
     for name in sorted(shelf.names()):
-        with shelf.open(name) as (manifest, weights):
+        with shelf.open(name) as (manifest, weights, _):
             assert weights.read_bytes() == bytes([manifest.updates] * 2)
     seen.add(manifest.updates)
     save(shelf, 4)
-    assert len(os.listdir(shelf.directory)) == 4, "The killed save has left files."
+    assert len(list(Path(folder).rglob("*"))) == 6, "The killed save has left files."
     if survived:
         break
 assert seen == {2, 3} and moment > 30, (seen, moment)

@@ -148,7 +148,7 @@ def test_servers_keep_their_parts_in_an_object_store(site, s3, result, tmp_path)
         return [each["Key"] for each in client.list_objects(Bucket="runs").get("Contents", ())]
 
     start(2, {"worker 0": {"step": {"9": KILL}}})["worker 1"].fails("worker 0")
-    assert {name[-6:] for name in names()} >= {"rows-0", "rows-1"}
+    assert {name[-1] for name in names() if "/rows-" in name} == {"0", "1"}
     (job := start(1)).ends_alike()
     assert "Resuming at epoch 2, batch 3" in job["worker 0"].output and not names()
     models.assert_close(result(), plain())
@@ -175,8 +175,8 @@ def backed_up(folder, table, stop_at=None):
 
 
 def manifests(folder):
-    found = [json.loads(file.read_text()) for file in sorted(folder.glob("*.json"))]
-    assert {manifest["format"] for manifest in found} == {2}
+    found = [json.loads(file.read_text()) for file in sorted(folder.glob("*/*.json"))]
+    assert {manifest["format"] for manifest in found} == {3}
     return [manifest["tables"]["saves"] for manifest in found]
 
 
@@ -191,10 +191,11 @@ def test_checkpoints_hold_only_changed_rows_and_resume_to_the_same_bits(pool, tm
     pool.run(lambda: train(tmp_path, 4), servers=2)
     saves = manifests(tmp_path)[-1]
     sizes = [sum(size for _, size in save) for save in saves]
-    assert [len(save) for save in saves] == [2] * 4 and sizes[0] > 100 * max(sizes[1:])
-    assert len(list(tmp_path.glob("*.rows-*"))) == 8
+    assert [len(save) for save in saves] == [2] * 2 and sizes[0] > 100 * sizes[1]
+    assert len({file.stat().st_ino for file in tmp_path.glob("*/rows-*")}) == 8
+    shutil.rmtree(min(tmp_path.iterdir()))  # The newer checkpoint does not need the older.
     resumed = pool.run(lambda: train(tmp_path, seed=7), servers=3)[1]
-    assert "Resuming at epoch 5" in pool.logs[0] and len(manifests(tmp_path)[-1]) == 5
+    assert "Resuming at epoch 5" in pool.logs[0] and "damaged" not in pool.logs[0]
     straight = pool.run(lambda: train(None))[0]
     assert resumed[0] == straight[0] and len(resumed[0]) == 20_000
     models.assert_same_bits([resumed[1], straight[1]])
@@ -206,7 +207,7 @@ def test_damaged_part_gives_way_to_the_checkpoint_before(pool, tmp_path, damage)
         return backed_up(tmp_path, tables.embedding(Sharded(1)), stop_at)
 
     expected = pool.run(train, n=1)[0]
-    part = tmp_path / manifests(tmp_path)[-1][-1][0][0]
+    part = max(tmp_path.iterdir()) / manifests(tmp_path)[-1][0][0][0]
     data = bytearray(part.read_bytes())
     data[-9] ^= 1
     part.write_bytes(data if damage == "flipped" else data[:-8])

@@ -311,6 +311,8 @@ class Driver(keras.callbacks.Callback):
         with contextlib.suppress(StopIteration):  # On torch, Keras makes no call without a batch.
             (self._start_evaluation if self._testing else self._start_epoch)(iter(()))
         if not self._testing:
+            if (earlier := self.protocol.logs_before_resuming()) is not None:
+                logs = earlier or metrics.plain(self.model.get_metrics_result())
             merged = self.protocol.finish_training(lambda n: merge(self.model.train_function, n))
         else:
             merged = self.protocol.finish_evaluation(

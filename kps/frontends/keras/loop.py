@@ -180,9 +180,10 @@ class KerasLoop:
             sync.restore(mark[0])
             log.keep_first(mark[1])
 
-    def collect_metrics(self, batches: int) -> None:
-        if self._merges_metrics():
-            metrics.collect(self._replica, step.log(self._function), batches)
+    def collect_metrics(self, batches: int, logs: Logs | None) -> Logs | None:
+        if not self._merges_metrics():
+            return logs
+        return metrics.collect(self._replica, step.log(self._function), logs or {}, batches)
 
     def rejoin(self) -> None:
         native.gpu_check.rehearse_if_new()

@@ -96,13 +96,14 @@ def merge(replica: KerasReplica, log: LossLog | None, logs: Logs, steps: int) ->
     return {n: merged[n] for n in results} if merged.keys() == results.keys() else merged
 
 
-def collect(replica: KerasReplica, log: LossLog | None, steps: int) -> None:
-    """In mid-epoch: moves the state of all present workers' metrics to the first one."""
-    merge(replica, log, {}, steps)
+def collect(replica: KerasReplica, log: LossLog | None, logs: Logs, steps: int) -> Logs:
+    """Like `merge`, but in mid-epoch, and only the first worker keeps the merged state."""
+    merged = merge(replica, log, logs, steps)
     if session.rank() != min(survey("collecting metrics", None)):
         replica.model.reset_metrics()
     if log:
         log.restart()
+    return merged
 
 
 def _sources(model: Any, log: LossLog | None, logs: Logs) -> dict[str, list[str | int]]:

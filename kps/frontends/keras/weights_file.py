@@ -11,7 +11,7 @@ import keras
 import numpy as np
 
 from kps.checkpoint.files import Manifest
-from kps.frontends.keras import layer_state
+from kps.frontends.keras import layer_state, outline
 from kps.frontends.keras.callback_state import running
 from kps.frontends.keras.in_memory import saved_in_memory
 from kps.frontends.keras.optimizer import innermost
@@ -30,6 +30,9 @@ class KerasWeightsFile:
     def __init__(self, replica: KerasReplica, callbacks: Iterable[Any]) -> None:
         self._replica, self._model, self._callbacks = replica, replica.model, callbacks
         self._unswapped: sync.Snapshot = []
+
+    def outline(self) -> outline.Outline:
+        return outline.outline_of(self._model)
 
     def optimizer_kinds(self) -> list[str]:
         """Each one's class, and what it keeps. Keras loads any state that has the right shapes."""
@@ -75,6 +78,9 @@ class KerasWeightsFile:
         return memory.getvalue()
 
     def load(self, path: Path, manifest: Manifest) -> BestWeights:
+        if manifest.model:
+            outline.check_same(manifest.model, self.outline())
+        self._replica.build_optimizers([manifest.optimizers])
         self._check_fit(path, manifest)
         with saving.without_rows():
             self._model.load_weights(str(path))
@@ -93,13 +99,15 @@ class KerasWeightsFile:
             return [[np.asarray(each[()]) for each in _in_order(group)] for group in groups]
 
     def _check_fit(self, path: Path, manifest: Manifest) -> None:
-        """Shapes are left to Keras."""
         own, saved = self.optimizer_kinds(), manifest.optimizer_kinds
         if saved is None:
             saved = _other_kinds(self._replica, path) or own
         if saved != own:
             theirs, ours = ", ".join(saved), ", ".join(own)
             raise ValueError(f"it was trained with the optimizer {theirs}, and this is {ours}")
+        layouts = zip(manifest.optimizers, self._replica.optimizer_layout(), strict=False)
+        if any(then and now and then != now for then, now in layouts):
+            raise ValueError("its optimizer trained other variables, as if a layer was frozen")
         pieces = layer_state.pieces_of(self._replica.layers())
         for key, digest in self.layer_digests().items():
             if (manifest.layers or {}).get(key, digest) != digest:

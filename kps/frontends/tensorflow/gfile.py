@@ -22,17 +22,25 @@ def open_url(directory: str, scheme: str) -> Storage | None:
 
 
 class _GFile(Remote):
-    def names(self) -> list[str]:
+    def names(self, folder: str = "") -> list[str]:
         try:
-            return list(tf.io.gfile.listdir(self._directory))
+            return [name.rstrip("/") for name in tf.io.gfile.listdir(self._url(folder))]
         except tf.errors.NotFoundError:
             return []
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(tf.errors.NotFoundError):
-            tf.io.gfile.remove(f"{self._directory}/{name}")
+            tf.io.gfile.remove(self._url(name))
+
+    def remove_folder(self, folder: str) -> None:
+        if not self.names(folder):
+            with contextlib.suppress(tf.errors.OpError):
+                tf.io.gfile.rmtree(self._url(folder))
+
+    def duplicate(self, name: str, copy: str) -> None:
+        tf.io.gfile.copy(self._url(name), self._url(copy), overwrite=True)
 
     def _open(self, name: str, mode: str) -> Any:
         if mode == "wb":
-            tf.io.gfile.makedirs(self._directory)
-        return tf.io.gfile.GFile(f"{self._directory}/{name}", mode)
+            tf.io.gfile.makedirs(self._url(name.rpartition("/")[0]))
+        return tf.io.gfile.GFile(self._url(name), mode)
