@@ -7,6 +7,7 @@ from pathlib import Path
 
 from benchmarks import (
     chaos,
+    defaults,
     exchanges,
     fast_links,
     footprint,
@@ -39,6 +40,7 @@ CASES = {
         fast_links.cpu_cost,
         fast_links.threads,
         fast_links.encryption,
+        defaults.defaults,
         frameworks.frameworks_network,
         frameworks.frameworks_one_host,
         training.overlap,

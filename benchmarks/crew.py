@@ -42,10 +42,15 @@ time.sleep(1e6)
 
 
 class Crew(contextlib.ExitStack):
-    """One process for each entry of `hosts`. On leaving, all that it started is ended."""
+    """One process for each entry of `hosts`. On leaving, all that it started is ended.
 
-    def __init__(self, bed: Testbed, hosts: Sequence[int]) -> None:
+    Args:
+        plain: Whether kps sends in the clear, as its peers do, unless a process is told otherwise.
+    """
+
+    def __init__(self, bed: Testbed, hosts: Sequence[int], plain: bool = True) -> None:
         super().__init__()
+        self._plain = plain
         self.bed, self.hosts = bed, hosts
         self.pids: list[int] = []
         self.server_pids: list[int] = []  # Of the latest job.
@@ -60,6 +65,7 @@ class Crew(contextlib.ExitStack):
     def spawn(self, host: int, command: list[str], pipe: bool = False, **env: object) -> Any:
         threads = max(1, len(os.sched_getaffinity(0)) // len(self.hosts))
         common = {"TF_NUM_INTRAOP_THREADS": threads, "OMP_NUM_THREADS": threads, "PYTHONPATH": ROOT}
+        common |= {"KPS_ENCRYPT": 0} if self._plain else {}
         named = ["unshare", "--uts", "sh", "-c", f'hostname {self.bed.ip(host)}; exec "$@"', "-"]
         process = subprocess.Popen(
             [*self.bed.on(host), *named, *command],
@@ -72,9 +78,12 @@ class Crew(contextlib.ExitStack):
         self.callback(process.terminate)
         return process
 
-    def start(self, python: str = sys.executable, **env: Any) -> "Crew":
+    def start(
+        self, python: str = sys.executable, each: Sequence[dict[str, Any]] = (), **env: Any
+    ) -> "Crew":
+        """`env` is for all processes, and `each` has more variables by rank."""
         for rank, host in enumerate(self.hosts):
-            self.spawn(host, self._command(python, rank), **env)
+            self.spawn(host, self._command(python, rank), **env | (each[rank] if each else {}))
         return self._gather()
 
     def start_with_mpirun(self, *options: str) -> "Crew":
@@ -158,6 +167,10 @@ class Crew(contextlib.ExitStack):
                 raise EOFError
         return bytes(line)
 
+    def log(self) -> str:
+        """What all its processes have printed so far."""
+        return (self._folder / "log").read_text(errors="replace")
+
     def pin(self) -> None:
         """Gives each process cores of its own, as it would have on a host of its own."""
         cores = sorted(os.sched_getaffinity(0))
@@ -195,5 +208,4 @@ class Crew(contextlib.ExitStack):
         try:
             yield
         except (EOFError, OSError) as error:
-            output = (self._folder / "log").read_text()[-4000:]
-            raise RuntimeError(f"A contestant failed or hung:\n{output}") from error
+            raise RuntimeError(f"A contestant failed or hung:\n{self.log()[-4000:]}") from error

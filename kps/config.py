@@ -16,6 +16,10 @@ from kps.log import logger
 LAUNCHER_PREFIX = "KPS_RUN_"
 # Set where `kps run` has made up the secret, which its user then does not know.
 MADE_SECRET_VARIABLE = LAUNCHER_PREFIX + "MADE_SECRET"
+# The value of KPS_SECRET that opens a job on purpose.
+NO_SECRET = "none"
+# What the manual shows, or has shown, in a secret's place.
+_PLACEHOLDERS = ("replace-this-with-random-text", "<that text>")
 # They describe the cluster, and so are read with the launcher's own variables.
 _CLUSTER_VARIABLES = ("KPS_ALONE", "KPS_COORDINATOR", "KPS_SERVERS")
 
@@ -83,6 +87,52 @@ def _path(text: str) -> Path:
     return Path(os.path.expanduser(text)).absolute()
 
 
+def secret_in(path: Path) -> str:
+    """The secret that a file holds. It equals that of a variable with the same text."""
+    content = path.read_bytes()
+    text = content.hex() if b"\0" in content else untyped(os.fsdecode(content))
+    if text.lower() in ("", NO_SECRET, *_PLACEHOLDERS):
+        raise ConfigError(
+            f"{path} should hold a secret, but has {repr(text) if text else 'nothing'} in it.\n"
+            f"  Write one with `openssl rand -hex 16 > {path}`."
+        )
+    return text
+
+
+def _secret(given: object, source: str) -> str:
+    """No message may repeat the value, since that may be a real secret."""
+    text = untyped(os.fsdecode(given) if isinstance(given, bytes) else str(given))
+    if isinstance(given, os.PathLike) or (text.startswith("/") and os.path.isfile(text)):
+        raise ConfigError(
+            f"{source} is the path of a file, but must be the secret itself. Name the file in "
+            f"{'secret_file' if source == 'secret' else 'KPS_SECRET_FILE'}."
+        )
+    if text.lower() in _PLACEHOLDERS:
+        raise ConfigError(
+            f"{source} is the manual's placeholder, which everybody knows. Make a secret of your "
+            "own with `openssl rand -hex 16`."
+        )
+    return NO_SECRET if text.lower() == NO_SECRET else text
+
+
+def _find_secret(keywords: Mapping[str, object], file: Path | None) -> str:
+    """A keyword wins over both variables, and the secret itself wins over a file."""
+    if keywords.get("secret") is not None:
+        secret = _secret(keywords["secret"], "secret")
+    elif keywords.get("secret_file") is None:
+        secret = _secret(os.environ.get("KPS_SECRET", ""), "KPS_SECRET")
+    else:
+        secret = ""
+    if secret == NO_SECRET and file:
+        raise ConfigError("KPS_SECRET is none, but KPS_SECRET_FILE is set too. Unset one of them.")
+    try:
+        return secret_in(file) if file and not secret else secret
+    except OSError as error:
+        raise ConfigError(
+            f"KPS_SECRET_FILE is {file}, which cannot be read: {error.strerror}."
+        ) from None
+
+
 def _default_cache_dir() -> Path:
     return _path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "kps"
 
@@ -93,6 +143,8 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "stall_timeout": _seconds,
     "min_workers": _count,
     "secret": str,
+    "secret_file": _path,
+    "job_id": str,
     "encrypt": _switch,
     "threads": _threads,
     "transport": _one_of("auto", "tcp"),
@@ -118,9 +170,11 @@ class Settings:
     cache_dir: Path = field(default_factory=_default_cache_dir)
     timeline: Path | None = None
     log_level: str = "info"
-    encrypt: bool = False
+    encrypt: bool | None = None  # None encrypts unless the whole job is on one machine.
     threads: int = 0  # 0 leaves it to kps.
     metrics_port: int = 0
+    secret_file: Path | None = None  # `load` puts its content in `secret`.
+    job_id: str = ""
 
     @classmethod
     def load(cls, keywords: Mapping[str, object] | None = None) -> "Settings":
@@ -140,6 +194,7 @@ class Settings:
                 values[name] = parse(str(given))
             except ValueError as expected:
                 raise ConfigError(f"{source} is {given!r}, but must be {expected}.") from None
+        values["secret"] = _find_secret(keywords, values.get("secret_file"))
         return cls(**values)
 
     def configure_logging(self) -> None:
@@ -153,7 +208,10 @@ class Settings:
 
 def variables_for(keywords: Mapping[str, object]) -> dict[str, str]:
     """Settings as the environment of another process."""
-    return {_variable(name): str(value) for name, value in keywords.items() if value is not None}
+    given = {name: str(value) for name, value in keywords.items() if value is not None}
+    if given.keys() & {"secret", "secret_file"}:
+        given["secret"] = Settings.load(keywords).secret
+    return {_variable(name): value for name, value in given.items()}
 
 
 def _variable(name: str) -> str:

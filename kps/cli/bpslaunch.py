@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import secrets
 import sys
 
 from kps import config
@@ -41,8 +40,7 @@ def _launch() -> int:
         if cluster.tasks:
             launches = local.task(cluster, slots, command, {"TF_CONFIG": ""})
         else:
-            secret = {"KPS_SECRET": settings.secret or secrets.token_hex(16)}
-            launches = local.job(stack, slots, None, command, secret)
+            launches = local.job(stack, slots, None, command, {})
         for slot, launch in enumerate(launches):
             own = {"BYTEPS_LOCAL_RANK": str(slot), "BYTEPS_LOCAL_SIZE": str(slots)}
             launches[slot] = dataclasses.replace(launch, environment=launch.environment | own)

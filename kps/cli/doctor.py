@@ -84,7 +84,7 @@ def _joint_push_pull(cluster: Cluster, settings: config.Settings) -> Check:
         return dataclasses.replace(
             check, fix=f"{check.fix} `kps doctor` must run on every task, or with --local."
         )
-    hidden = " Data between hosts is encrypted." if settings.encrypt else ""
+    hidden = " Data between hosts is encrypted." if job.plan.tls_key else ""
     return Check(name, "ok", f"{job.size} workers got the right sum.{hidden}")
 
 

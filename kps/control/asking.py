@@ -12,7 +12,7 @@ import zmq
 
 from kps.cluster.tasks import Address
 from kps.control import desk, messages, network
-from kps.control.keys import Keys
+from kps.control.keys import Keys, Trust
 from kps.control.messages import Answer, Ask, Message, Refuse
 from kps.errors import ConfigError, DeadlineError
 
@@ -39,13 +39,13 @@ def ask(signs: Sequence[desk.Sign], addresses: Sequence[Address], keys: Keys) ->
             with ThreadPoolExecutor(32) as pool:
                 found.update(zip(addresses, pool.map(network.diagnose, addresses), strict=True))
             for address in (address for address in found if found[address] == network.RUNNING):
-                line = lines.enter_context(_dial(context, address, keys))
+                line = lines.enter_context(dial(context, address, keys))
                 yield functools.partial(_ask_there, line)
 
         for source in itertools.cycle(sources()):
             while time.monotonic() < deadline and (reply := source()):
                 if isinstance(reply, Refuse):
-                    raise ConfigError(f"A job on this host has a secret, and {reply.why}.")
+                    raise ConfigError(f"The job does not show its status: {reply.why}.")
                 if isinstance(reply, Answer) and reply.picture:
                     return reply.picture
                 time.sleep(_REPEAT_SECONDS)
@@ -58,7 +58,7 @@ def ask(signs: Sequence[desk.Sign], addresses: Sequence[Address], keys: Keys) ->
             time.sleep(_REPEAT_SECONDS)
     tried = ", ".join(f"{address} ({why})" for address, why in list(found.items())[:4])
     advice = "Either the job is not running, or that is not the address of one of its tasks."
-    if not keys.for_status():
+    if keys.trust is not Trust.CHOSEN:
         advice += (
             " Or it has no KPS_SECRET, and so keeps no port open: then run `kps status` on one of "
             "its hosts, as the user who started it."
@@ -70,14 +70,14 @@ def _ask_here(sign: desk.Sign, keys: Keys) -> Message | None:
     with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(_TURN_SECONDS)
         connection.connect(f"\0{sign.name}")
-        if desk.is_own_user(connection):
+        if network.is_own_user(connection):
             connection.sendall(messages.encode(Ask(keys.for_status())))
             with connection.makefile("rb") as reply:
                 return messages.decode(reply.read(messages.MAX_BYTES))
     return None
 
 
-def _dial(context: zmq.Context[zmq.Socket[bytes]], to: Address, keys: Keys) -> zmq.Socket[bytes]:
+def dial(context: zmq.Context[zmq.Socket[bytes]], to: Address, keys: Keys) -> zmq.Socket[bytes]:
     line = context.socket(zmq.DEALER)
     line.setsockopt(zmq.LINGER, 0)
     line.setsockopt(zmq.IPV6, 1)

@@ -2,15 +2,22 @@
 
 import dataclasses
 import hashlib
+import math
 from dataclasses import dataclass
 
 from kps.cluster.tasks import Cluster
+from kps.control import origin
 from kps.control.messages import Join, Message, Refuse, Roster, Start, Waiting, encryption_differs
 
 Replies = list[tuple[bytes, Message]]
 
 # A process that is heard this long after its rival first was is alive, and not just restarted.
 _OVERLAP_SECONDS = 1.5
+
+
+def claimed_twice(name: str) -> str:
+    """Nothing tells which of the two processes belongs to this job, so it starts with neither."""
+    return f"two tasks have one index: two processes claim to be {name}, perhaps of two jobs"
 
 
 @dataclass
@@ -27,10 +34,12 @@ class Coordinator:
     Args:
         forget_after: Seconds of silence after which a process counts as missing again.
         min_workers: As the setting. A dynamic cluster starts once it has that many.
+        secret: What the roster tells the members, and nobody else.
 
     Attributes:
         last_arrival: When a process last joined.
         excused: The tasks that the job may start without, if it has `min_workers`.
+        failure: Why the job must not start at all. Every process is then refused.
     """
 
     def __init__(
@@ -40,8 +49,11 @@ class Coordinator:
         forget_after: float,
         min_workers: int = 0,
         encrypts: bool = False,
+        secret: str = "",
     ) -> None:
-        self.last_arrival = 0.0
+        self.last_arrival, self.failure = 0.0, ""
+        self._secret = secret
+        self._contested = -math.inf  # When a second process last asked for a place that is taken.
         self.excused: set[str] = set()
         self._name = cluster.me.name
         self._digest = cluster.digest()
@@ -51,7 +63,6 @@ class Coordinator:
         listed = () if cluster.dynamic else cluster.tasks
         self._entries: dict[str, dict[int, _Entry]] = {task.name: {} for task in listed}
         self._reasons: dict[str, str] = {}
-        self._twins = ""  # The likely reason for any missing task, once two had one index.
         self._roster: Roster | None = None
         self._start: Start | None = None
 
@@ -59,7 +70,7 @@ class Coordinator:
         if join.any_index:
             join = self._with_index(join)
         member = join.member
-        if why := self._objection(join):
+        if why := self.failure or self._objection(join):
             if member.task in self._entries:
                 self._reasons[member.task] = why
             return [(sender, Refuse(why))]
@@ -87,12 +98,15 @@ class Coordinator:
         if not self._roster:
             members = [entry.join.member for entry in entries]
             names = "".join(member.incarnation for member in members)
-            self._roster = Roster(hashlib.sha256(names.encode()).hexdigest(), members)
+            roster_id = hashlib.sha256(names.encode()).hexdigest()
+            self._roster = Roster(roster_id, members, self._secret, self._origin())
             return [(entry.sender, self._roster) for entry in entries]
         if join.roster != self._roster.id:
             return [(sender, self._roster)]
         if unready := self.unready():
             return [(sender, Waiting(unready))]
+        if now < self._contested + _OVERLAP_SECONDS:  # That may be a restart, or a second job.
+            return [(sender, Waiting({}))]
         self._start = Start(self._roster.id, [entry.join.machine for entry in entries], 1)
         return [(entry.sender, self._start) for entry in entries]
 
@@ -102,7 +116,7 @@ class Coordinator:
         for task, slots in self._entries.items():
             wanted = max((entry.join.member.slots for entry in slots.values()), default=1)
             if not slots and not self._dynamic:
-                missing[task] = self._reasons.get(task, self._twins)
+                missing[task] = self._reasons.get(task, "")
             elif 0 < len(slots) < wanted:
                 missing[task] = f"only {len(slots)} of its {wanted} processes joined"
         workers = sum(entry.join.member.works for entry in self._in_order())
@@ -130,6 +144,9 @@ class Coordinator:
     def senders(self) -> list[bytes]:
         return [entry.sender for entry in self._in_order()]
 
+    def _origin(self) -> dict[str, str]:
+        return {k: mark for entry in self._in_order() for k, mark in entry.join.origin.items()}
+
     def _in_order(self) -> list[_Entry]:
         entries = [slots[slot] for slots in self._entries.values() for slot in sorted(slots)]
         if self._dynamic:
@@ -156,10 +173,13 @@ class Coordinator:
         if not holder.rival[0] or now > holder.rival[1] + 4 * _OVERLAP_SECONDS:
             holder.rival = (rival, now)
         if holder.rival[0] == rival and holder.heard > holder.rival[1] + _OVERLAP_SECONDS:
-            name = holder.join.member.name
-            self._twins = f"two processes claim to be {name}, and one may be meant as this task"
-            return Refuse(f"two tasks have one index: another process is {name} already")
-        return None if now > holder.heard + 2 * _OVERLAP_SECONDS else Waiting(self.missing())
+            self.failure = claimed_twice(holder.join.member.name)
+            return Refuse(self.failure)
+        if now > holder.heard + 2 * _OVERLAP_SECONDS:
+            self._contested = -math.inf
+            return None
+        self._contested = now
+        return Waiting(self.missing())
 
     def _objection(self, join: Join) -> str:
         if join.version != self._version:
@@ -173,7 +193,7 @@ class Coordinator:
             return f"its KPS_MIN_WORKERS is {theirs}, and that of {self._name} is {ours}"
         if member.encrypts != self._encrypts:
             return encryption_differs(member.encrypts, self._name)
-        return ""
+        return origin.difference(join.origin, self._origin(), "the tasks that came first")
 
     def _forget_the_silent(self, now: float) -> None:
         for entry in self._in_order():

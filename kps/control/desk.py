@@ -6,7 +6,6 @@ import os
 import re
 import secrets
 import socket
-import struct
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -14,8 +13,8 @@ from typing import NamedTuple
 import zmq
 
 from kps.cluster.tasks import Cluster
-from kps.control import messages
-from kps.control.messages import Answer, Ask, Message, Refuse
+from kps.control import messages, network
+from kps.control.messages import Answer, Ask, Ended, Follow, Message, Refuse
 from kps.control.sockets import Sockets
 
 PATIENCE_SECONDS = 0.3
@@ -36,13 +35,6 @@ def signs() -> list[Sign]:
     return sorted((Sign(name, job, int(port)) for name, job, port in found), key=lambda s: s.port)
 
 
-def is_own_user(connection: socket.socket) -> bool:
-    _, user, _ = struct.unpack(
-        "iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    )
-    return bool(user == os.geteuid())
-
-
 class Desk:
     """
     Args:
@@ -51,10 +43,13 @@ class Desk:
 
     Attributes:
         sockets: Set once no other thread reads the control port, if that is to stay open.
+        last_word: What the followers are told when the desk closes.
     """
 
     def __init__(self, cluster: Cluster, proof: str, picture: Callable[[], str]) -> None:
         self.sockets: Sockets | None = None
+        self.last_word: Ended | None = None
+        self._followers: list[socket.socket] = []
         self._proof, self._picture = proof, picture
         port = cluster.me.address.port if cluster.me.address else 0
         self._listener = socket.socket(socket.AF_UNIX)
@@ -74,22 +69,31 @@ class Desk:
                 os.eventfd_read(self._wakeup)
             elif source == listener:
                 with contextlib.suppress(OSError), self._listener.accept()[0] as connection:
-                    if is_own_user(connection):
+                    if network.is_own_user(connection):
                         connection.settimeout(PATIENCE_SECONDS)
                         question = messages.decode(connection.recv(messages.MAX_JOIN_BYTES))
-                        connection.sendall(messages.encode(self._answer(question)))
+                        answer = self._answer(question)
+                        if answer:
+                            connection.sendall(messages.encode(answer))
+                        else:
+                            self._followers.append(connection.dup())
             elif sockets:
-                sockets.take_request()
+                sockets.requests([source])
 
     def wake(self) -> None:
         os.eventfd_write(self._wakeup, 1)
 
     def close(self) -> None:
+        for follower in self._followers:
+            with contextlib.suppress(OSError), follower:
+                if self.last_word:
+                    follower.sendall(messages.encode(self.last_word))
         self._listener.close()
         os.close(self._wakeup)
 
-    def _answer(self, question: Message | None) -> Message:
-        proof = question.proof if isinstance(question, Ask) and question.proof.isascii() else ""
-        if self._proof and not hmac.compare_digest(proof, self._proof):
-            return Refuse(f"KPS_SECRET is {'another one' if proof else 'not set'}")
-        return Answer(self._picture())
+    def _answer(self, question: Message | None) -> Message | None:
+        """Returns None for a follower, whose answer comes at the end."""
+        proof = question.proof if isinstance(question, Ask | Follow) else ""
+        if self._proof and not (proof.isascii() and hmac.compare_digest(proof, self._proof)):
+            return Refuse(f"it has a secret, and KPS_SECRET is {'another' if proof else 'not set'}")
+        return None if isinstance(question, Follow) else Answer(self._picture())

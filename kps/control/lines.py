@@ -109,7 +109,7 @@ class Lines:
             if self._encoded[0] is not message:
                 self._encoded = (message, messages.encode(message))
             try:
-                line.socket.send(self._encoded[1], zmq.DONTWAIT)
+                line.socket.send_multipart(self._sockets.frames(self._encoded[1]), zmq.DONTWAIT)
             except zmq.Again:
                 return
             line.sent[type(message)] = (message, now + pause, pause)

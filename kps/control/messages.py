@@ -32,6 +32,7 @@ class Member:
     control: str = ""  # Its control port's address, where membership may change.
     gpu: bool = False  # Whether its machine may have one.
     encrypts: bool = False
+    always_encrypts: bool = False  # Whether it asks for that even in a job on one machine.
     leaving: bool = False  # Whether it has been told to end, and so is to hand over its tables.
 
     @property
@@ -76,6 +77,27 @@ class Join:
     roster: str = ""  # The roster that `machine` answers.
     machine: int = -1  # The first of its members whose Unix socket this process reaches.
     min_workers: int = 0
+    origin: dict[str, str] = dataclasses.field(default_factory=dict)  # See `kps.control.origin`.
+
+
+@dataclass(frozen=True)
+class Rival:
+    """Sent to a task's port by a process that was started as the same task, and found it taken."""
+
+    cluster: str
+    origin: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Identify:
+    """Asks the process at a listed address which tokens it holds."""
+
+    task: str  # The name under which that address is listed.
+
+
+@dataclass(frozen=True)
+class Identity:
+    fingerprints: list[str]  # The SHA-256 of each token, which a stranger may see.
 
 
 @dataclass(frozen=True)
@@ -89,6 +111,8 @@ class Roster:
 
     id: str
     members: list[Member]
+    secret: str = dataclasses.field(default="", repr=False)  # The job's data keys depend on it.
+    origin: dict[str, str] = dataclasses.field(default_factory=dict)  # Of all members together.
 
 
 @dataclass(frozen=True)
@@ -100,6 +124,13 @@ class Start:
 
 @dataclass(frozen=True)
 class Refuse:
+    why: str
+
+
+@dataclass(frozen=True)
+class CallOff:
+    """The coordinator has found that the job must not start."""
+
     why: str
 
 
@@ -160,6 +191,8 @@ class Status:
     shortage: str = ""  # From the leader: why those that are left may not go on.
     dismissed: dict[str, str] = dataclasses.field(default_factory=dict)  # Likewise; why, by key.
     left_out: dict[str, int] = dataclasses.field(default_factory=dict)  # Of which generation.
+    secret: str = dataclasses.field(default="", repr=False)  # As in the job's roster.
+    origin: dict[str, str] = dataclasses.field(default_factory=dict)  # As in the job's roster.
 
 
 @dataclass(frozen=True)
@@ -205,8 +238,23 @@ class Answer:
     picture: str  # JSON. Empty while the task is asking the others.
 
 
-_Starting = Join | Waiting | Roster | Start | Refuse | GiveUp
-Message = _Starting | Record | Status | Proposal | Hail | Fetch | Page | Ask | Answer
+@dataclass(frozen=True)
+class Follow:
+    """From `kps status --watch`, which wants to be told how this task ends."""
+
+    proof: str = ""  # As in `Ask`.
+
+
+@dataclass(frozen=True)
+class Ended:
+    has_succeeded: bool
+    bears_losses: bool  # Whether the job can succeed although some of its tasks were killed.
+
+
+_Watching = Ask | Answer | Follow | Ended
+_Admitting = Rival | Identify | Identity
+_Starting = _Admitting | Join | Waiting | Roster | Start | Refuse | CallOff | GiveUp
+Message = _Starting | Record | Status | Proposal | Hail | Fetch | Page | _Watching
 _BY_NAME = {kind.__name__: kind for kind in typing.get_args(Message)}
 
 

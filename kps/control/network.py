@@ -6,13 +6,15 @@ import fcntl
 import ipaddress
 import os
 import socket
+import struct
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from kps.cluster.tasks import Address
 
 _PROBE_SECONDS = 1.0
 _SIOCGIFADDR = 0x8915
-_LISTENING = "0A"
 
 NO_NAME = "no such host name"
 REFUSED = "connection refused"
@@ -34,6 +36,14 @@ def family_of(ip: str) -> socket.AddressFamily:
 
 def is_loopback(ip: str) -> bool:
     return ipaddress.ip_address(ip).is_loopback
+
+
+def names_loopback(host: str) -> bool:
+    """Whether `host` means this machine wherever it is read. No name server is asked."""
+    try:
+        return is_loopback(host)
+    except ValueError:
+        return host == "localhost"
 
 
 def is_own(ip: str) -> bool:
@@ -68,13 +78,55 @@ def interface_ip(name: str) -> str | None:
     return socket.inet_ntoa(reply[20:24])
 
 
-def holder_of(port: int) -> str:
-    """Names the process that listens on a TCP port of this host."""
-    sockets = set()
+class _TcpSocket(NamedTuple):
+    """One row of the kernel's table of the TCP sockets in this network namespace."""
+
+    ip: str
+    port: int
+    far_port: int  # 0 for a socket that listens.
+    user: int
+    inode: int  # 0 once its process has closed it.
+
+
+def _sockets_on(port: int) -> Iterator[_TcpSocket]:
     for table in Path("/proc/net").glob("tcp*"):
         for fields in map(str.split, table.read_text().splitlines()[1:]):
-            if fields[1].endswith(f":{port:04X}") and fields[3] == _LISTENING:
-                sockets.add(f"socket:[{fields[9]}]")
+            if fields[1].endswith(f":{port:04X}"):
+                words = [int(fields[1][i : i + 8], 16) for i in range(0, len(fields[1]) - 5, 8)]
+                ip = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))
+                far_port = int(fields[2][-4:], 16)
+                plain = str(getattr(ip, "ipv4_mapped", None) or ip)
+                yield _TcpSocket(plain, port, far_port, int(fields[7]), int(fields[9]))
+
+
+def is_own_user(connection: socket.socket) -> bool:
+    """Whether this process's user is at the other end of a Unix socket."""
+    _, user, _ = struct.unpack(
+        "iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    )
+    return bool(user == os.geteuid())
+
+
+def is_another_users(ip: str, port: int) -> bool:
+    """Whether this address is on this machine, and held by a user other than this one or root."""
+    return is_own(ip) and any(
+        each.ip in (ip, "0.0.0.0", "::") and each.user not in (0, os.geteuid())
+        for each in _sockets_on(port)
+    )
+
+
+def comes_from_own_user(connection: socket.socket) -> bool:
+    """Whether this process's user, on this machine, has dialled an accepted TCP connection."""
+    ip, port = connection.getpeername()[:2]
+    wanted = (ip.removeprefix("::ffff:"), connection.getsockname()[1], os.geteuid())
+    return any(
+        (each.ip, each.far_port, each.user) == wanted and each.inode for each in _sockets_on(port)
+    )
+
+
+def holder_of(port: int) -> str:
+    """Names the process that listens on a TCP port of this host."""
+    sockets = {f"socket:[{each.inode}]" for each in _sockets_on(port) if not each.far_port}
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
             if sockets & {

@@ -151,7 +151,7 @@ class Presence:
             waits = self._membership.status.waiting or not self._membership.formed
             busy = waits and not self._lines.are_settled(self._now())
             files = [self._wakeup, *([self._launcher.fileno()] if self._launcher else [])]
-            watched = [self._sockets.port, *self._lines.sockets(), *files]
+            watched = [*self._sockets.sources(), *self._lines.sockets(), *files]
             ready = zmq.select(watched, [], [], _BUSY_SECONDS if busy else _IDLE_SECONDS)[0]
             with self._turned:
                 self._turn(ready)
@@ -159,16 +159,17 @@ class Presence:
 
     def _turn(self, ready: list[zmq.Socket[bytes] | int]) -> None:
         now, membership = self._now(), self._membership
+        for request in self._sockets.requests(ready):
+            self._on_message(*request, now)
         for source in ready:
+            if source in self._sockets.sources():
+                continue
             if source == self._wakeup:
                 os.eventfd_read(self._wakeup)
             elif isinstance(source, int):
                 assert self._launcher
                 if isinstance(record := messages.decode(self._launcher.receive()), Record):
                     membership.on_ended(record)
-            elif source is self._sockets.port:
-                while source.poll(0):
-                    self._on_message(*self._sockets.take_request(), now)
             else:
                 while source.poll(0):
                     self._on_message(b"", messages.decode(source.recv()), now)

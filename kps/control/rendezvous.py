@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import secrets
 import threading
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -9,9 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from kps.clock import patient_clock
 from kps.cluster.tasks import WORKER_TYPES, Cluster, Task
 from kps.config import Settings
-from kps.control import latecomers, messages, network
-from kps.control.coordinator import Coordinator
+from kps.control import home_keys, latecomers, messages, network, origin
+from kps.control.coordinator import Coordinator, claimed_twice
+from kps.control.keys import Keys, Trust
 from kps.control.messages import (
+    CallOff,
     Generation,
     GiveUp,
     Join,
@@ -19,6 +22,7 @@ from kps.control.messages import (
     Message,
     Proposal,
     Refuse,
+    Rival,
     Roster,
     Start,
     Status,
@@ -31,15 +35,28 @@ from kps.log import logger
 _REPEAT_SECONDS = 0.5
 _REPORT_SECONDS = 10.0
 _MOST_REPORTED = 6  # Each task knocks at those that it names, and a job may have hundreds.
+_START_ONCE = "Start every task once, with the same kps, cluster and settings."
 _SELF = b""  # In place of a sender.
 
 
 class Rendezvous:
-    """Speaks to the coordinator and, on one task, for it."""
+    """Speaks to the coordinator and, on one task, for it.
+
+    Attributes:
+        origin: The marks of this process, and after `join` those of the whole job.
+    """
 
     def __init__(
-        self, cluster: Cluster, settings: Settings, version: str, sockets: Sockets
+        self,
+        cluster: Cluster,
+        settings: Settings,
+        version: str,
+        sockets: Sockets,
+        keys: Keys,
+        marks: dict[str, str],
     ) -> None:
+        self.origin, self._keys = marks, keys
+        self._mismatch = home_keys.KeyMismatch(cluster, sockets)
         self._cluster, self._settings, self._version = cluster, settings, version
         self._sockets, self._clock = sockets, patient_clock(settings.start_timeout)
         self._own_replies: list[Message] = []
@@ -59,6 +76,7 @@ class Rendezvous:
         """
         cluster, least = self._cluster, self._settings.min_workers
         join = Join(self._version, cluster.digest(), member, cluster.any_index, min_workers=least)
+        join = dataclasses.replace(join, origin=self.origin)
         # Where workers do not know each other, any ps task can tell of a job that is running.
         seeds = itertools.cycle(
             [task for task in cluster.tasks if task != cluster.me] or [cluster.me]
@@ -76,6 +94,10 @@ class Rendezvous:
                     self._excuse_the_late(now, is_urgent=deadline - now < self._patience)
                 self._send(join, next(seeds) if unanswered else self._gatherer)
                 next_repeat = now + _REPEAT_SECONDS
+            if self._mismatch.is_certain(now, self._gatherer):
+                raise self._call_off(home_keys.WHY)
+            if self._coordinator and self._coordinator.failure:
+                raise self._call_off(f"{self._coordinator.failure}.\n  {_START_ONCE}")
             if now - heard > self._settings.peer_timeout:
                 missing = {}
             if now >= next_report:
@@ -93,32 +115,50 @@ class Rendezvous:
                     }
                     missing = {m.task: network.NO_NAME for m in reply.members if not found[m.host]}
                     if not missing:
-                        roster = reply
+                        roster, self._keys.job_secret = reply, reply.secret
                         near = (network.reaches_local(m.local_name) for m in reply.members)
                         machine = next(i for i, reached in enumerate(near) if reached)
                         join = dataclasses.replace(join, roster=reply.id, machine=machine)
                         next_repeat = now
                 case Start() if roster and reply.roster == roster.id:
+                    self.origin = roster.origin
                     return Proposal(self._first(roster), roster.members, reply.machines, [])
                 case Status() if least and reply.live and reply.job != join.roster:
-                    if reply.member.encrypts != member.encrypts:
-                        why = messages.encryption_differs(member.encrypts, reply.member.who)
-                        raise ConfigError(f"{member.name} cannot join the running job: {why}.")
-                    if (reply.version, reply.cluster) == (join.version, join.cluster):
-                        return reply
-                    raise ConfigError(
-                        f"{member.name} cannot join the running job of {reply.member.who}, which "
-                        "has another version of kps or another cluster description."
-                    )
+                    self._check_running_job(join, reply)
+                    self.origin, self._keys.job_secret = reply.origin, reply.secret
+                    return reply
                 case Refuse():
                     raise ConfigError(
-                        f"{self._gatherer} refused {member.name}: {reply.why}.\n"
-                        "  Start every task once, with the same kps, cluster and settings."
+                        f"{self._gatherer} refused {member.name}: {reply.why}.\n  {_START_ONCE}"
                     )
+                case CallOff():
+                    raise self._call_off(reply.why)
+                case Rival() if reply.cluster == join.cluster:
+                    if not origin.difference(reply.origin, join.origin, member.name):
+                        raise self._call_off(f"{claimed_twice(member.task)}.\n  {_START_ONCE}")
                 case GiveUp():
                     missing = reply.missing
                     break
         raise self._give_up(member, missing, self._clock.read() - began)
+
+    def _check_running_job(self, join: Join, theirs: Status) -> None:
+        member, who = join.member, theirs.member.who
+        if (theirs.version, theirs.cluster) != (join.version, join.cluster):
+            raise ConfigError(
+                f"{member.name} cannot join the running job of {who}, which has another version "
+                "of kps or another cluster description."
+            )
+        why = origin.difference(join.origin, theirs.origin, "the running job")
+        if theirs.member.encrypts != member.encrypts:
+            why = messages.encryption_differs(member.encrypts, who)
+        if why:
+            raise ConfigError(f"{member.name} cannot join the running job: {why}.")
+
+    def _call_off(self, why: str) -> ConfigError:
+        """Returns the error to raise. The coordinator first tells it to all who have joined."""
+        for sender in filter(None, self._coordinator.senders() if self._coordinator else ()):
+            self._sockets.reply(sender, messages.encode(CallOff(why)))
+        return ConfigError(f"The job cannot start: {why}")
 
     def awaited(self) -> list[str]:
         """Any thread may ask."""
@@ -134,7 +174,8 @@ class Rendezvous:
                 self._version,
                 settings.peer_timeout,
                 settings.min_workers,
-                settings.encrypt,
+                settings.encrypt is not False,
+                secrets.token_hex(16),
             )
 
     def _look_for_a_coordinator(self, waited: float, unanswered: float) -> None:
@@ -211,7 +252,7 @@ class Rendezvous:
         sender, message = self._sockets.receive(seconds)
         if sender and self._coordinator and isinstance(message, Join):
             self._answer(sender, message)
-        return message if not sender or isinstance(message, Status) else None
+        return message if not sender or isinstance(message, Status | Rival) else None
 
     def _report(self, me: Member, missing: Mapping[str, str]) -> None:
         few = dict(itertools.islice(missing.items(), _MOST_REPORTED))
@@ -244,6 +285,10 @@ class Rendezvous:
         if not missing:
             progress = f"{self._gatherer.name}, which gathers the others, did not answer"
         lines = "".join(f"  Missing: {line}.\n" for line in self._explained(missing))
+        if self._sockets.admission and (claimed := self._sockets.admission.impostor):
+            lines += f"  A process at another address claimed to be {claimed}: check its index.\n"
+        if self._keys.trust is Trust.HOME:
+            lines += "  If the hosts share no home directory, set KPS_SECRET on every task.\n"
         return DeadlineError(
             f"{me.name} waited {waited:.0f} s for the job to start; {progress}.\n{lines}"
             "  Check that it was started with the same cluster, or run `kps doctor` on both hosts. "

@@ -4,27 +4,27 @@ import contextlib
 import dataclasses
 import itertools
 import json
-import secrets
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Protocol, TypeVar
 
 from kps.cluster.tasks import SERVING_TYPES, WORKER_TYPES, Cluster
 from kps.config import Settings
-from kps.control import endpoints
-from kps.control.keys import Keys
+from kps.control import endpoints, origin, trust
+from kps.control.keys import Trust
 from kps.control.landmark import Landmark
+from kps.control.machine_secret import MachineSecret
 from kps.control.membership import Membership
-from kps.control.messages import Generation, Member, Proposal, Record, Status
+from kps.control.messages import Ended, Generation, Proposal, Record, Rival, Status
 from kps.control.presence import Presence
 from kps.control.rendezvous import Rendezvous
 from kps.control.sockets import Sockets
-from kps.engine import library, nvidia, tables
+from kps.engine import library, tables
 from kps.engine.engine import Engine, Plan
 from kps.engine.library import STATS, CStats, State
 from kps.errors import ConfigError, KpsError, PeerLostError, TerminatedError
 from kps.log import logger
-from kps.runtime import exposure, files, launcher, planning, regrouping
+from kps.runtime import files, launcher, planning, regrouping
 from kps.runtime.signals import TERMINATED_STATUS, Termination
 from kps.status.monitor import Monitor
 from kps.status.picture import Picture, listed
@@ -95,6 +95,7 @@ class Job:
         self.host_engine: Engine | None = None
         self._plan: Plan | None = None
         self._monitor: Monitor | None = None
+        self._machine_secret: MachineSecret | None = None
         self._earlier = CStats()  # The totals of earlier generations.
         self._failed_joins: int | None = 0  # None once it has been connected.
         self._has_joined = False  # Whether the latest regrouping made all of this task's links.
@@ -151,90 +152,104 @@ class Job:
             )
 
     def _join(self) -> None:
-        cluster, settings, me = self._cluster, self.settings, self._cluster.me
-        elastic = bool(settings.min_workers)
-        if cluster.dynamic and not elastic:
-            raise ConfigError(
-                f"TF_CONFIG lists only part of the workers, as TFJob's dynamic workers do. Set "
-                f"KPS_MIN_WORKERS on {me.name} and all other tasks, to say how many must be there."
-            )
-        if settings.encrypt:
-            exposure.prepare_encryption(settings, me.name)
-        files.make_room(len(cluster.tasks) * cluster.slots, warns=me == cluster.coordinator)
-        version = f"{VERSION} (wire {library.load().kps_wire_version()})"
-        self._keys = Keys(settings.secret)
-        self._sockets = sockets = Sockets(cluster, self._keys, elastic)
-        self._resources.callback(sockets.close)
-        self._monitor = monitor = Monitor(cluster, settings, self._keys, launcher.tell)
-        self._resources.callback(monitor.close)
-        sockets.picture = monitor.answer
-        self._ip, host = endpoints.for_data(cluster, settings)
-        monitor.export(self._ip)
-        self._engine = planning.open_engine(cluster, settings, self._ip)
-        self._member = Member(
-            type=me.type,
-            index=me.index,
-            slot=cluster.slot,
-            slots=cluster.slots,
-            incarnation=secrets.token_hex(8),
-            address=str(me.address or host),
-            host=host,
-            port=self._engine.port,
-            local_name=self._engine.local_name,
-            shares_memory=settings.transport == "auto",
-            traces=settings.timeline is not None,
-            control=str(sockets.own_address(self._ip, host)) if elastic else "",
-            gpu=not self.serves and nvidia.may_have_gpu(),
-            encrypts=settings.encrypt,
-        )
-        rendezvous = Rendezvous(cluster, settings, version, sockets)
+        rendezvous = self._open()
+        monitor = self._monitor
+        assert monitor
         monitor.between = lambda: Picture(
             "starting", f"it waits for {listed(rendezvous.awaited())}"
         )
         found = rendezvous.join(self._member)
         self.id = found.job if isinstance(found, Status) else found.generation.id
+        self._origin = rendezvous.origin
         monitor.between = self._picture_with_no_engine
         if isinstance(found, Status):
-            self.name, self.generation = self._member.name, None
-            self.local_rank, self.local_size = planning.listed_place(cluster)
-            self._engine.close()
-            self._engine = None
-            self._stay_in_touch(version, found)
-            logger.info("%s has found the job running, and will join it.", self.name)
-            return
+            self._wait_outside(found)
+        else:
+            self._begin(found)
 
-        self._member = next(m for m in found.members if m.incarnation == self._member.incarnation)
-        places = planning.local_places(found)
+    def _open(self) -> Rendezvous:
+        """Finds this process's secret, and opens all its ports."""
+        cluster, settings, closing = self._cluster, self.settings, self._resources
+        if cluster.dynamic and not settings.min_workers:
+            raise ConfigError(
+                "TF_CONFIG lists only part of the workers, as TFJob's dynamic workers do. Set "
+                f"KPS_MIN_WORKERS on {self.name} and all others, to say how many must be there."
+            )
+        files.make_room(len(cluster.tasks) * cluster.slots, warns=cluster.me == cluster.coordinator)
+        self._version = f"{VERSION} (wire {library.load().kps_wire_version()})"
+        credentials = trust.establish(cluster, settings)
+        self._keys, self._machine_secret = credentials.keys, credentials.shared
+        closing.callback(self._drop_machine_secret)
+        marks = origin.of_this_process(cluster, settings)
+        rival = Rival(cluster.digest(), marks)
+        self._sockets = sockets = Sockets(cluster, credentials, bool(settings.min_workers), rival)
+        closing.callback(sockets.close)
+        self._monitor = monitor = Monitor(cluster, settings, self._keys, launcher.tell)
+        closing.callback(monitor.close)
+        sockets.picture = monitor.answer
+        self._ip, host = endpoints.for_data(cluster, settings)
+        monitor.export(self._ip)
+        self._engine = planning.open_engine(cluster, settings, self._ip)
+        control = str(sockets.own_address(self._ip, host)) if settings.min_workers else ""
+        self._member = planning.member(cluster, settings, self._engine, host, control)
+        return Rendezvous(cluster, settings, self._version, sockets, self._keys, marks)
+
+    def _wait_outside(self, found: Status) -> None:
+        """Makes this process a candidate for the job that it has found running."""
+        self.name, self.generation = self._member.name, None
+        self.local_rank, self.local_size = planning.listed_place(self._cluster)
+        self.engine.close()
+        self._engine = None
+        self._stay_in_touch(found)
+        logger.info("%s has found the job running, and will join it.", self.name)
+
+    def _begin(self, first: Proposal) -> None:
+        """Connects this process to the other members of the job's first generation."""
+        cluster, settings = self._cluster, self.settings
+        self._member = next(m for m in first.members if m.incarnation == self._member.incarnation)
+        places = planning.local_places(first)
         if settings.min_workers > len(places):
             raise ConfigError(
                 f"KPS_MIN_WORKERS is {settings.min_workers}, but the job has {len(places)} workers."
             )
         self.local_rank, self.local_size = places.get(self._member.name, (0, 1))
-        if found.generation.former and me.address:  # The late ones need their GPUs.
+        if first.generation.former and cluster.me.address:  # The late ones need their GPUs.
             self.local_rank, self.local_size = planning.listed_place(cluster)
-        self.has_gpus = any(member.gpu for member in found.members)
-        if elastic:
-            presence = self._stay_in_touch(version, found)
-            kept = dict.fromkeys(places) if found.generation.former else places
-            presence.journal.append(json.dumps([kept, self.has_gpus]).encode())
-        plan = self._adopt(found)
+        self.has_gpus = any(member.gpu for member in first.members)
+        if settings.min_workers:
+            kept = dict.fromkeys(places) if first.generation.former else places
+            self._stay_in_touch(first).journal.append(json.dumps([kept, self.has_gpus]).encode())
+        plan = self._adopt(first)
         self.engine.wait_until(State.RUNNING)
         if self.presence:
             self.presence.await_contacts(settings.peer_timeout)
-        if not elastic and settings.secret and me.address and cluster.slot == 0:
-            sockets.end_rendezvous()
-            monitor.desk.sockets = sockets
-        elif not elastic:
-            sockets.close()
-        if plan.me == 0:
-            exposure.report(plan, settings)
-        with contextlib.suppress(*([PeerLostError] if elastic else [])):  # It regroups later.
+        else:
+            self._close_the_doors()
+        if plan.me == 0 and plan.tls_key:
+            logger.info("Data between hosts is encrypted.")
+        with contextlib.suppress(*([PeerLostError] if self.presence else [])):  # It regroups later.
             self.check()
         self._failed_joins = None
         logger.debug("%s joined, and sums %.1f%%.", self.name, 100 * plan.peers[plan.me].share)
 
-    def _stay_in_touch(self, version: str, found: Proposal | Status) -> Presence:
-        job = self.id
+    def _close_the_doors(self) -> None:
+        """Nobody else can join, so the control port stays only if `kps status` can have its key."""
+        assert self._monitor
+        self._drop_machine_secret()
+        is_listed = self._cluster.me.address and self._cluster.slot == 0
+        if is_listed and self._keys.trust in (Trust.CHOSEN, Trust.HOME):
+            self._sockets.end_rendezvous()
+            self._monitor.desk.sockets = self._sockets
+        else:
+            self._sockets.close()
+
+    def _drop_machine_secret(self) -> None:
+        shared, self._machine_secret = self._machine_secret, None
+        if shared:
+            shared.close()
+
+    def _stay_in_touch(self, found: Proposal | Status) -> Presence:
+        job, version = self.id, self._version
         formed, heard = (None, found) if isinstance(found, Status) else (found, None)
         record = Record(self._member.key, Generation(0, "", []), [])
         machine = planning.machine_of(self._member, formed) if formed else ""
@@ -242,6 +257,7 @@ class Job:
         self._resources.callback(landmark.close)
         digest, machine = self._cluster.digest(), landmark.machine
         status = Status(version, digest, job, self._member, record, [], [], [], machine=machine)
+        status = dataclasses.replace(status, secret=self._keys.job_secret, origin=self._origin)
         seeds = {str(task.address) for task in self._cluster.tasks if task.address}
         if link := launcher.Link.if_any():
             self._resources.callback(link.close)
@@ -380,6 +396,7 @@ class Job:
     def after_fork(self) -> None:
         self.forked = True
         self.termination.release()
+        self._drop_machine_secret()
         monitor, self._monitor = self._monitor, None
         if monitor:
             monitor.release(forked=True)
@@ -397,6 +414,7 @@ class Job:
             hint = "" if summed else " A ps task helps only on a host that has no worker."
             hint = hint if held is None else f" It held {held} rows of tables."
             logger.info("%s is done; it summed %d bytes.%s", self.name, summed, hint)
+            self._tell_watchers(has_succeeded=True)
         finally:
             self.termination.release()
             if self.presence:
@@ -442,6 +460,7 @@ class Job:
             return
         engine, presence = self._engine, self.presence
         finished = not crash and not (self.replay and self.replay.in_fit) and self.generation
+        self._tell_watchers(has_succeeded=False)
         try:
             if not crash:
                 self.settle()
@@ -468,8 +487,15 @@ class Job:
             if not self.failure_raised:
                 with contextlib.suppress(*([PeerLostError] if presence else [])):
                     self.check()
+            self._tell_watchers(bool(finished and (presence or not engine.failure())))
         finally:
             self._close()
+
+    def _tell_watchers(self, has_succeeded: bool) -> None:
+        """Sets what `kps status --watch` hears when this process closes its sockets."""
+        if self._monitor:
+            word = Ended(has_succeeded, bears_losses=bool(self.settings.min_workers))
+            self._monitor.desk.last_word = self._sockets.last_word = word
 
     def _close_host(self) -> None:
         engine, self.host_engine = self.host_engine, None

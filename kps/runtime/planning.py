@@ -1,12 +1,16 @@
 """From a generation's members to an engine and its plan."""
 
+import importlib
 import os
+import secrets
+from collections.abc import Iterable
 
-from kps.cluster.tasks import WORKER_TYPES, Cluster
+from kps.cluster.tasks import SERVING_TYPES, WORKER_TYPES, Cluster
 from kps.config import Settings
 from kps.control import network, placement
 from kps.control.keys import Keys
 from kps.control.messages import Member, Proposal
+from kps.engine import nvidia
 from kps.engine.engine import Engine, Peer, Plan
 from kps.errors import ConfigError
 
@@ -25,6 +29,28 @@ def open_engine(cluster: Cluster, settings: Settings, ip: str) -> Engine:
             f"{cluster.me} {error}.\n  It is held by {network.holder_of(port)}. Choose another "
             "KPS_DATA_PORT, or unset it and kps takes a free one."
         ) from None
+
+
+def member(cluster: Cluster, settings: Settings, engine: Engine, host: str, control: str) -> Member:
+    """How this process introduces itself to the others."""
+    me = cluster.me
+    return Member(
+        type=me.type,
+        index=me.index,
+        slot=cluster.slot,
+        slots=cluster.slots,
+        incarnation=secrets.token_hex(8),
+        address=str(me.address or host),
+        host=host,
+        port=engine.port,
+        local_name=engine.local_name,
+        shares_memory=settings.transport == "auto",
+        traces=settings.timeline is not None,
+        control=control,
+        gpu=me.type not in SERVING_TYPES and nvidia.may_have_gpu(),
+        encrypts=settings.encrypt is not False,
+        always_encrypts=settings.encrypt is True,
+    )
 
 
 def plan(formed: Proposal, me: Member, keys: Keys, settings: Settings) -> Plan:
@@ -48,6 +74,8 @@ def plan(formed: Proposal, me: Member, keys: Keys, settings: Settings) -> Plan:
     own = [member.incarnation for member in members].index(me.incarnation)
     # A later generation would overwrite the file.
     tracing = members[0].traces and generation.number == 1
+    if encrypts := _encrypts(formed, ips.values()) and len(set(hosts)) > 1:
+        importlib.import_module("ssl")  # The engine then finds the OpenSSL that came with Python.
     return Plan(
         peers,
         workers,
@@ -56,9 +84,18 @@ def plan(formed: Proposal, me: Member, keys: Keys, settings: Settings) -> Plan:
         keys.for_data(generation.id),
         tracing,
         settings.threads or _threads(me, formed.machines.count(formed.machines[own])),
-        keys.for_tls(generation.id) if settings.encrypt else None,
+        keys.for_tls(generation.id) if encrypts else None,
         formed.tries_links,
     )
+
+
+def _encrypts(formed: Proposal, ips: Iterable[str]) -> bool:
+    """Whether the TCP connections are encrypted. Every member comes to the same answer."""
+    if any(member.always_encrypts for member in formed.members):
+        return True
+    # `machines` rests on the names of Unix sockets, which anyone can copy to another machine.
+    is_one_machine = len(set(formed.machines)) == 1 and all(map(network.is_own, ips))
+    return formed.members[0].encrypts and not is_one_machine
 
 
 def _threads(me: Member, tasks_here: int) -> int:

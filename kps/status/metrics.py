@@ -1,10 +1,12 @@
 """Serves the picture of the job to Prometheus."""
 
 import errno
+import hmac
 import socket
 import socketserver
 import threading
 from collections.abc import Callable, Iterator
+from http import HTTPStatus
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 
 from prometheus_client import CollectorRegistry, make_wsgi_app
@@ -12,10 +14,15 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from kps.control import network
+from kps.control.keys import Keys, Trust
 from kps.errors import ConfigError
 from kps.status.picture import Picture
 
 _POLL_SECONDS = 0.1
+_REFUSAL = (
+    "Only the job's own user on its own host needs no token. Start the job with a KPS_SECRET, and "
+    "send what `kps status --metrics-token` prints as a bearer token"
+)
 
 
 class _Collector(Collector):
@@ -58,7 +65,22 @@ class _Collector(Collector):
 
 
 class _Handler(WSGIRequestHandler):
+    server: "_Server"
     timeout = 5
+
+    def parse_request(self) -> bool:
+        if not super().parse_request():
+            return False
+        if not (is_allowed := self._is_allowed()):
+            self.send_error(HTTPStatus.FORBIDDEN, explain=_REFUSAL)
+        return is_allowed
+
+    def _is_allowed(self) -> bool:
+        keys, given = self.server.keys, self.headers.get("Authorization", "")
+        token = keys.for_metrics()
+        if token and given.isascii() and hmac.compare_digest(given, f"Bearer {token}"):
+            return True
+        return keys.trust is Trust.OPEN or network.comes_from_own_user(self.connection)
 
     def log_message(self, format: str, *args: object) -> None:
         pass
@@ -67,8 +89,8 @@ class _Handler(WSGIRequestHandler):
 class _Server(socketserver.ThreadingMixIn, WSGIServer):
     daemon_threads = True
 
-    def __init__(self, ip: str, port: int) -> None:
-        self.address_family = network.family_of(ip)
+    def __init__(self, ip: str, port: int, keys: Keys) -> None:
+        self.address_family, self.keys = network.family_of(ip), keys
         super().__init__((ip, port), _Handler)
 
     def handle_error(self, request: object, client_address: object) -> None:
@@ -78,7 +100,10 @@ class _Server(socketserver.ThreadingMixIn, WSGIServer):
 class Exporter:
     """Of a job's processes on one host, whichever comes first serves. Another takes over later."""
 
-    def __init__(self, job: str, ip: str, port: int, look: Callable[[], Picture]) -> None:
+    def __init__(
+        self, job: str, ip: str, port: int, look: Callable[[], Picture], keys: Keys
+    ) -> None:
+        self._keys = keys
         self._name, self._address = f"\0kps metrics {job} {port}", (ip, port)
         self._registry = CollectorRegistry()
         self._registry.register(_Collector(look))
@@ -95,7 +120,7 @@ class Exporter:
             return
         port = self._address[1]
         try:
-            self._server = _Server(*self._address)
+            self._server = _Server(*self._address, self._keys)
         except OSError as error:
             held = (
                 f" It is held by {network.holder_of(port)}."

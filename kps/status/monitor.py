@@ -52,6 +52,7 @@ class Monitor:
     ) -> None:
         self.between: Callable[[], Picture] = lambda: Picture("starting")
         self._cluster, self._settings, self._tell = cluster, settings, tell
+        self._keys = keys
         is_unknown = config.environment().get(config.MADE_SECRET_VARIABLE)
         self.desk = Desk(cluster, "" if is_unknown else keys.for_status(), self.answer)
         self._stacks = Stacks()
@@ -73,7 +74,7 @@ class Monitor:
         if port := self._settings.metrics_port:
             from kps.status.metrics import Exporter
 
-            exporter = Exporter(self._cluster.digest(), ip, port, self._look)
+            exporter = Exporter(self._cluster.digest(), ip, port, self._look, self._keys)
             with contextlib.ExitStack() as closing:
                 closing.callback(exporter.close)
                 exporter.serve_if_nobody_does()

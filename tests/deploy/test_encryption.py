@@ -10,14 +10,22 @@ import kps
 ON = {"KPS_SECRET": "correct-horse-battery-staple", "KPS_ENCRYPT": 1}
 
 
-def test_no_frame_is_in_the_clear(hosts, site, tmp_path):
+def test_frames_are_in_the_clear_only_on_request(hosts, site, tmp_path):
     bed = hosts(2)
     site.start([*bed.on(0), *script("sniff", tmp_path / "packets")]).says("listening")
     cluster = {"worker": [f"{bed.ip(host)}:2222" for host in bed.hosts]}
-    for task in [site.task(cluster, "worker", i, [*bed.on(i), *REPORT], **ON) for i in bed.hosts]:
-        task.succeeds()
-    packets = (tmp_path / "packets").read_bytes()
-    assert b"\x17\x03\x03" in packets and b"KPS\0\1" not in packets
+    for env in ({"KPS_SECRET": ON["KPS_SECRET"]}, {"KPS_ENCRYPT": 0}):
+        tasks = [site.task(cluster, "worker", i, [*bed.on(i), *REPORT], **env) for i in bed.hosts]
+        output = "".join(task.succeeds() for task in tasks)
+        packets, is_plain = (tmp_path / "packets").read_bytes(), "KPS_ENCRYPT" in env
+        assert (b"KPS\0\1" in packets) == ("is encrypted" not in output) == is_plain
+        assert b"incarnation" not in packets
+
+
+@pytest.mark.parametrize("encrypt", ["", "1"])
+def test_one_machine_pays_for_encryption_only_on_request(site, encrypt):
+    tasks = site.job(site.cluster(worker=2), REPORT, KPS_TRANSPORT="tcp", KPS_ENCRYPT=encrypt)
+    assert ("is encrypted" in tasks["worker 0"].succeeds()) == bool(encrypt)
 
 
 def test_sums_beside_a_framework_and_through_new_keys(pool):
@@ -52,25 +60,3 @@ def test_newcomer_that_disagrees_is_named(site):
     tasks["worker 2"].wait()
     newcomer = site.task(cluster, "worker", 2, REPORT, **elastic | {"KPS_ENCRYPT": 0})
     newcomer.fails("KPS_ENCRYPT is off there and on for worker 0")
-
-
-def test_needs_a_secret(site):
-    task = site.task(site.cluster(worker=2), "worker", 0, REPORT, KPS_ENCRYPT=1)
-    task.fails("kps.ConfigError: KPS_ENCRYPT is on, but worker 0 has no KPS_SECRET")
-
-
-@pytest.mark.parametrize(
-    ("network", "encrypt", "warnings"), [("11.0.0", 0, 1), ("11.0.0", 1, 0), ("10.78.0", 0, 0)]
-)
-def test_public_address_in_the_clear_is_warned_of_once(hosts, site, network, encrypt, warnings):
-    bed = hosts(2)  # They have no route to anywhere else.
-    for host in bed.hosts:
-        bed.run(host, f"ip address add {network}.{host + 1}/24 dev eth0")
-    cluster, env = (
-        {"worker": [f"{network}.{i}:2222" for i in (1, 2)]},
-        ON | {"KPS_ENCRYPT": encrypt},
-    )
-    tasks = [site.task(cluster, "worker", i, [*bed.on(i), *REPORT], **env) for i in bed.hosts]
-    output = "".join(task.succeeds() for task in tasks)
-    assert output.count("has the public address") == warnings
-    assert output.count("Data between hosts is encrypted") == encrypt

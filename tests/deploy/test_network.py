@@ -22,7 +22,7 @@ def test_a_task_listens_only_on_the_address_that_its_peers_use(hosts, site):
     until(lambda: len(bed.run(0, "ss -Hltn").splitlines()) == 2, "both ports")
     assert listening(bed, 0) == {bed.ip(0)}
     second = site.task(cluster, "worker", 1, [*bed.on(1), *REPORT])
-    assert (first.succeeds() + second.succeeds()).count("KPS_SECRET is not set") == 1
+    assert (first.succeeds() + second.succeeds()).count("Data between hosts is encrypted") == 1
 
 
 def test_an_unlisted_task_uses_the_interface_that_leads_to_the_coordinator(hosts, site):
@@ -113,16 +113,16 @@ def test_two_tasks_with_one_index(hosts, site, twin):
         site.task(cluster, "worker", indices[i], [*bed.on(i), *REPORT], KPS_START_TIMEOUT=6)
         for i in range(3)
     ]
-    tasks[0].fails("Missing: worker 2", f"two processes claim to be worker {twin}")
+    tasks[0].fails("Missing: worker 2", f"another address claimed to be worker {twin}")
     assert sum("two tasks have one index" in task.fails() for task in tasks) == 1
 
 
 def test_a_restarted_task_takes_its_own_place(site):
     cluster = site.cluster(worker=3)
-    first = site.task(cluster, "worker", 0, REPORT)
+    first = site.task(cluster, "worker", 0, REPORT, KPS_JOB_ID="a")
     dies = script("die_while_joining")
-    assert site.task(cluster, "worker", 1, dies).wait() == 9
-    for task in [site.task(cluster, "worker", i, REPORT) for i in (1, 2)] + [first]:
+    assert site.task(cluster, "worker", 1, dies, KPS_JOB_ID="a").wait() == 9
+    for task in [site.task(cluster, "worker", i, REPORT, KPS_JOB_ID="a") for i in (1, 2)] + [first]:
         task.succeeds()
 
 
@@ -163,7 +163,7 @@ def test_the_secret_is_never_sent(hosts, site, tmp_path):
     ]:
         task.succeeds()
     packets = (tmp_path / "packets").read_bytes()
-    assert b"CURVE" in packets and b"KPS\0" in packets
+    assert b"CURVE" in packets and b"\x17\x03\x03" in packets
     assert secret.encode() not in packets and b"incarnation" not in packets
 
 

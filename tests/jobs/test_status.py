@@ -115,7 +115,24 @@ def test_watch_follows_a_job_of_kps_run_whose_worker_holds_the_gil(hosts, site):
     watch = status(site, "--watch", on=here)
     until(lambda: watch.output.count("s for worker 1") > 1, "two pictures")
     launcher.signal(signal.SIGTERM)
-    assert watch.succeeds().endswith("The job has ended.\n")
+    watch.fails("The job has failed, or was stopped before its end.")
+
+
+@pytest.mark.parametrize("fault", [False, True])
+def test_watch_exits_as_the_job_does(hosts, site, tmp_path, fault):
+    bed, end = hosts(2), tmp_path / "end"
+    cluster = {"worker": [f"{bed.ip(0)}:{port}" for port in (2222, 2223)]}
+    tasks = site.job(cluster, [*bed.on(0), *script("sum_until", end, 10)], KPS_SECRET="s")
+    tasks["worker 1"].says("sum over 2.")
+    watches = [
+        status(site, "--watch", cluster["worker"][0], on=bed.on(host), KPS_SECRET="s")
+        for host in bed.hosts
+    ]
+    for watch in watches:
+        watch.says("worker 1")
+    tasks["worker 1"].signal(signal.SIGKILL) if fault else end.touch()
+    for watch in watches:
+        assert watch.wait() == fault and ("The job has failed" in watch.output) == fault
 
 
 def test_job_that_is_starting_says_for_whom_it_waits(site):

@@ -48,14 +48,22 @@ def test_every_process_of_a_task_is_awaited():
     assert [member.name for member in roster.members] == ["worker 0", "worker 1.0", "worker 1.1"]
 
 
-def test_a_restart_takes_the_place_and_a_twin_does_not():
+def test_a_twin_keeps_the_job_from_starting():
     scene = Scene()
     scene.join("b", 1, 0)
     assert isinstance(scene.join("twin", 1, 0.1)[b"twin"], Waiting)
     scene.join("b", 1, 2)
     assert isinstance(scene.join("twin", 1, 2.1)[b"twin"], Refuse)
-    scene.join("a", 0, 2.2)
+    assert "two processes claim to be worker 1" in scene.join("a", 0, 2.2)[b"a"].why
+
+
+def test_a_restart_takes_the_place():
+    scene = Scene()
+    scene.join("b", 1, 2)
+    roster = scene.join("a", 0, 2.2)[b"a"]
+    scene.join("b", 1, 2.2, roster=roster.id)
     assert isinstance(scene.join("restart", 1, 3)[b"restart"], Waiting)
+    assert isinstance(scene.join("a", 0, 3, roster=roster.id)[b"a"], Waiting)
     assert scene.join("restart", 1, 6)[b"a"].members[1].incarnation == "restart"
 
 
