@@ -1,7 +1,6 @@
 """From a generation's members to an engine and its plan."""
 
 import importlib
-import os
 import secrets
 from collections.abc import Iterable
 
@@ -13,6 +12,7 @@ from kps.control.messages import Member, Proposal
 from kps.engine import nvidia
 from kps.engine.engine import Engine, Peer, Plan
 from kps.errors import ConfigError
+from kps.runtime import cores
 
 _MOST_THREADS = 8
 
@@ -100,8 +100,8 @@ def _encrypts(formed: Proposal, ips: Iterable[str]) -> bool:
 
 def _threads(me: Member, tasks_here: int) -> int:
     """A worker leaves most cores to training. The engine uses no more than its links call for."""
-    cores = len(os.sched_getaffinity(0)) // tasks_here
-    return max(1, min(_MOST_THREADS, cores // 4 if me.works else cores))
+    share = cores.share(tasks_here)
+    return max(1, min(_MOST_THREADS, share // 4 if me.works else share))
 
 
 def machine_of(me: Member, formed: Proposal) -> str:
