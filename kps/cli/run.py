@@ -98,6 +98,8 @@ def main(arguments: argparse.Namespace) -> int:
             if not (arguments.workers or arguments.servers is not None):
                 surroundings.refuse_job_of_one(cluster)
             workers = arguments.workers or arguments.per_host or gpus.count() or 1
+            if least > workers > 1:
+                raise ConfigError(f"--min-workers is {least}, but the job has {workers} workers.")
             launches = local.job(stack, workers, arguments.servers, command, exported | secret)
         directory = config.untyped(arguments.log_dir or "")
         logs = LogDir(Path(os.path.expanduser(directory)) if directory else None)
@@ -131,7 +133,7 @@ def runnable(words: list[str]) -> list[str]:
             raise ConfigError(f"The script {words[0]} does not exist.")
         return [sys.executable, *words]
     if not shutil.which(words[0]):
-        raise ConfigError(f"{words[0]} is neither a .py script nor a command that can be run.")
+        raise ConfigError(f"{words[0]!r} is neither a .py script nor a command that can be run.")
     return words
 
 

@@ -25,7 +25,7 @@ class Address:
                 f"{source} has the address {text!r}. Write one host:port for each task, "
                 "or [host]:port for IPv6."
             )
-        if not found[3] or not found[3].isdecimal() or not 0 < int(found[3]) < 65536:
+        if not re.fullmatch("[0-9]{1,9}", found[3] or "") or not 0 < int(found[3]) < 65536:
             raise ConfigError(
                 f"{source} has the address {text!r}, which needs a port from 1 to 65535, "
                 f"as in {cls(found[1] or found[2], 2222)}."

@@ -22,18 +22,24 @@ _COUNTS = (
 
 
 def refuse_job_of_one(cluster: Cluster) -> None:
-    """Raises if this process would train alone, though it was started as one of several."""
+    if problem := of_job_of_one(cluster):
+        raise ConfigError(problem)
+
+
+def of_job_of_one(cluster: Cluster) -> str:
+    """The problem, if this process was started as one of several and would train alone."""
     environment = config.environment()
     env = Variables(environment)
     if not cluster.alone or cluster.me.type == "evaluator" or asks_to_be_alone(env):
-        return
+        return ""
     if cluster.tasks and nesting.is_under_kps_run(env):  # `kps run -n 1` has asked for one.
-        return
-    if found := _sign_of_others(environment, cluster):
-        raise ConfigError(
-            f"{found[0]}, but kps has found a job of one, so this process would train alone.\n"
-            f"  {found[1]} To run one process on purpose, set KPS_ALONE=1."
-        )
+        return ""
+    if not (found := _sign_of_others(environment, cluster)):
+        return ""
+    return (
+        f"{found[0]}, but kps has found a job of one, so this process would train alone.\n"
+        f"  {found[1]} To run one process on purpose, set KPS_ALONE=1."
+    )
 
 
 def _sign_of_others(environment: dict[str, str], cluster: Cluster) -> tuple[str, str] | None:

@@ -122,6 +122,7 @@ HUGE = "9" * 5000
         (["-H", ""], {}, "names no host"),
         (["--hostfile", ""], {}, "Cannot read"),
         (["-n", "10240"], {}, "at most 512"),
+        (["-n", "2", "--min-workers", "3"], {}, "has 2 workers"),
         (["--servers", "10240"], {}, "at most 512"),
         (["--per-host", "10240"], {"TF_CONFIG": TWO}, "at most 512"),
         (["-H", "a", "--ssh", "ssh -i 'my key"], {}, "No closing quotation"),
