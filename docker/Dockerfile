@@ -42,7 +42,7 @@ ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility \
 FROM nvidia AS gpu
 ARG TENSORFLOW=2.22
 RUN pip install "tensorflow[and-cuda]==${TENSORFLOW}.*" scikit-learn /opt/wheel/*.whl \
- && kps build && chown -R kps /opt/kps-cache
+ && kps build
 USER 10001
 
 FROM nvidia AS torch
@@ -57,5 +57,5 @@ ARG TENSORFLOW=2.22
 # tensorflow-cpu has no wheel for Arm, where tensorflow itself is the CPU build.
 RUN pip install "tensorflow-cpu==${TENSORFLOW}.*; platform_machine == 'x86_64'" \
       "tensorflow==${TENSORFLOW}.*; platform_machine != 'x86_64'" scikit-learn /opt/wheel/*.whl \
- && kps build && chown -R kps /opt/kps-cache
+ && kps build
 USER 10001

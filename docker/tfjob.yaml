@@ -25,11 +25,15 @@ spec:
               # One process for each GPU. For those, use the gpu image and ask for nvidia.com/gpu.
               command: [kps, run, examples/keras_mnist.py]
               env: &environment
-                - name: KPS_SECRET
-                  valueFrom:
-                    secretKeyRef: { name: kps, key: secret }
+                - name: KPS_SECRET_FILE
+                  value: /etc/kps/secret
                 - name: KPS_MIN_WORKERS # Training goes on while a lost pod comes back.
                   value: "2"
+              volumeMounts: &mounts
+                - { name: kps-secret, mountPath: /etc/kps, readOnly: true }
+          volumes: &volumes
+            - name: kps-secret
+              secret: { secretName: kps }
     PS:
       replicas: 2
       restartPolicy: OnFailure
@@ -41,3 +45,5 @@ spec:
               image: kps-server
               imagePullPolicy: IfNotPresent
               env: *environment
+              volumeMounts: *mounts
+          volumes: *volumes

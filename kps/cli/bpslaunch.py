@@ -9,6 +9,7 @@ from kps.cli import local, run
 from kps.cli.main import reporting
 from kps.cli.supervisor import Supervisor
 from kps.cluster.byteps import from_byteps
+from kps.cluster.resolver import SLOTS_VARIABLE
 from kps.cluster.variables import Variables
 from kps.engine import gpus
 from kps.errors import ConfigError
@@ -43,5 +44,6 @@ def _launch() -> int:
             launches = local.job(stack, slots, None, command, {})
         for slot, launch in enumerate(launches):
             own = {"BYTEPS_LOCAL_RANK": str(slot), "BYTEPS_LOCAL_SIZE": str(slots)}
+            own[SLOTS_VARIABLE] = ""  # BytePS's variables take the place of those of `kps run`.
             launches[slot] = dataclasses.replace(launch, environment=launch.environment | own)
         return Supervisor(launches, elastic=bool(settings.min_workers)).run()

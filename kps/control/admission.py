@@ -25,6 +25,7 @@ _ANSWER_SECONDS = 5.0
 _SLOW_SECONDS = 1.0  # After this long, a sender is told why it has to wait.
 _MOST_HELD_OF_A_TASK = 32
 _MOST_WITNESSES = 4
+_MOST_AT_ONCE = 16  # Questions. Each takes several threads and descriptors.
 _UNCONFIRMED = (
     "{} gets no answer at that address. A task must be reachable where it is listed, unless "
     "KPS_SECRET is set"
@@ -64,6 +65,7 @@ class Admission:
         self._held: dict[str, dict[bytes, _Held]] = {name: {} for name in self._addresses}
         self._asked: dict[str, float] = {}  # By task: when the question that is under way began.
         self._answers: queue.SimpleQueue[tuple[str, Identity | None]] = queue.SimpleQueue()
+        self._turns = threading.Semaphore(_MOST_AT_ONCE)
         self._lock = threading.Lock()  # No thread may write to the descriptor once it is closed.
         self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
 
@@ -141,7 +143,8 @@ class Admission:
     def _inquire(self, task: str) -> None:
         identity = None
         try:
-            identity = _identity_of(task, self._addresses[task], self._keys)
+            with self._turns:
+                identity = _identity_of(task, self._addresses[task], self._keys)
         finally:
             self._answers.put((task, identity))
             with self._lock:

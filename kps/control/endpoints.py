@@ -31,7 +31,7 @@ def for_data(cluster: Cluster, settings: Settings) -> tuple[str, str]:
     address = cluster.me.address or cluster.coordinator.address
     assert address
     host = address.host
-    found = network.resolve(host) if cluster.me.address else _resolve_in_time(cluster, settings)
+    found = network.resolve(host) if cluster.me.address else coordinator_ip(cluster, settings)
     if ip := _own_ip(cluster, host):
         return ip, ip
     # A fixed port may be forwarded to this task from an address that is not its own.
@@ -58,7 +58,8 @@ def _own_ip(cluster: Cluster, host: str) -> str | None:
     return ip if hosts == {host} else None
 
 
-def _resolve_in_time(cluster: Cluster, settings: Settings) -> str:
+def coordinator_ip(cluster: Cluster, settings: Settings) -> str:
+    """Waits until the coordinator's name resolves."""
     assert cluster.coordinator.address
     host, clock = cluster.coordinator.address.host, patient_clock(settings.start_timeout)
     if not (ip := network.resolve(host)):

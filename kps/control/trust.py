@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from kps import config
 from kps.cluster.tasks import Cluster
-from kps.control import network
+from kps.control import endpoints, network
 from kps.control.keys import Keys, Trust
 from kps.control.machine_secret import MachineSecret
 from kps.errors import ConfigError
@@ -47,7 +47,7 @@ def establish(cluster: Cluster, settings: config.Settings) -> Credentials:
     """
     if settings.secret:
         return Credentials(_chosen(settings))
-    trust = _without_a_setting(cluster)
+    trust = _without_a_setting(cluster, settings)
     if trust is Trust.LAUNCHER:
         return Credentials(Keys(os.environ[_OPEN_MPI_KEY], trust))
     if trust is Trust.HOME:
@@ -83,7 +83,7 @@ def _chosen(settings: config.Settings) -> Keys:
     return Keys(settings.secret, Trust.CHOSEN)
 
 
-def _without_a_setting(cluster: Cluster) -> Trust:
+def _without_a_setting(cluster: Cluster, settings: config.Settings) -> Trust:
     if cluster.dynamic:  # No task knows the addresses of all the others.
         return Trust.HOME
     hosts = {task.address.host.lower() for task in cluster.tasks if task.address}
@@ -91,7 +91,7 @@ def _without_a_setting(cluster: Cluster) -> Trust:
         return Trust.MACHINE
     if all(task.address for task in cluster.tasks):
         # Containers that publish their ports under one host's name share nothing else.
-        is_here = len(hosts) == 1 and (ip := network.resolve(*hosts)) and network.is_own(ip)
+        is_here = len(hosts) == 1 and network.is_own(endpoints.coordinator_ip(cluster, settings))
         return Trust.MACHINE if is_here else Trust.ADDRESSES
     has_key = cluster.job.startswith("mpirun") and os.environ.get(_OPEN_MPI_KEY)
     return Trust.LAUNCHER if has_key else Trust.HOME

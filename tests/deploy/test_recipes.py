@@ -44,17 +44,23 @@ def check_against(kind, value):
         assert type(value).__name__ == kind
 
 
+def check_secret_is_mounted(pod, with_env):
+    path = {each["name"]: each["value"] for each in with_env["env"]}["KPS_SECRET_FILE"]
+    (mount,), (volume,) = pod["containers"][0]["volumeMounts"], pod["volumes"]
+    assert path == f"{mount['mountPath']}/secret" and mount["name"] == volume["name"]
+    assert volume["secret"] == {"secretName": "kps"}
+
+
 def test_tfjob_manifest():
     text = (ROOT / "docker" / "tfjob.yaml").read_text()
     manifest = yaml.safe_load(text)
     check_against("KubeflowOrgV1TFJob", manifest)
     for spec in manifest["spec"]["tfReplicaSpecs"].values():
         assert spec["restartPolicy"] == "OnFailure"
+        check_secret_is_mounted(spec["template"]["spec"], spec["template"]["spec"]["containers"][0])
         assert spec["template"]["metadata"]["annotations"] == {"sidecar.istio.io/inject": "false"}
     with pytest.raises(KeyError):
-        check_against(
-            "KubeflowOrgV1TFJob", yaml.safe_load(text.replace("secretKeyRef", "secretRef"))
-        )
+        check_against("KubeflowOrgV1TFJob", yaml.safe_load(text.replace("secretName", "secretRef")))
 
 
 def test_trainjob_manifest():
@@ -64,6 +70,11 @@ def test_trainjob_manifest():
     assert (
         TrainerV1alpha1TrainJob.from_dict(manifest).to_dict() == manifest
     )  # It drops the unknown.
+    (patch,) = manifest["spec"]["runtimePatches"]
+    (node,) = patch["trainingRuntimeSpec"]["template"]["spec"]["replicatedJobs"]
+    check_secret_is_mounted(
+        node["template"]["spec"]["template"]["spec"], manifest["spec"]["trainer"]
+    )
 
 
 def test_two_machines_in_five_minutes(hosts, site, tmp_path):
