@@ -18,7 +18,7 @@ from kps.errors import ConfigError, PeerLostError
 from kps.local.rounds import OuterState, rounds_of
 from kps.log import logger
 from kps.replica import sync
-from kps.replica.interface import BestWeights, Callbacks, Logs, Replica
+from kps.replica.interface import BestWeights, Callbacks, Logs, Replica, Variable
 from kps.runtime import encoding, session
 from kps.storage import parts
 
@@ -146,7 +146,7 @@ class Backup:
         best, rounds, name = self._callbacks.best_weights(), rounds_of(replica), manifest.new_name()
         try:
             with file.training_weights():
-                if label := self._first_non_finite():
+                if label := self._first_non_finite(sync.state(replica)):
                     raise ValueError(f"training has diverged, and {label} is not finite")
                 contents = file.contents(best, rounds.outer_state() if rounds else [])
             inherited: list[str] = []
@@ -171,6 +171,15 @@ class Backup:
         if failure := self._writer.finish():
             raise self._writer.fail(ConfigError(occasion + failure))
         return f"{self._directory.path}/{self._writer.saved}"
+
+    def conclude(self) -> None:
+        """Called at the end of training. Ends the job unless its checkpoints may be let go of."""
+        self.finish_saving()
+        if self._job.rank == 0 and (label := self._first_non_finite(self._replica.weights())):
+            kept = f"The checkpoints in {self._directory.path} are kept."
+            raise self._writer.fail(
+                ConfigError(f"Training has diverged, and {label} is not finite. {kept}")
+            )
 
     def end(self) -> None:
         try:
@@ -217,9 +226,8 @@ class Backup:
         if self._job.rank == 0 or self._job.presence:
             self._tolerated = {id(v): _count_non_finite(v) for v in sync.state(self._replica)}
 
-    def _first_non_finite(self) -> str:
-        state = sync.state(self._replica)
-        bad = (v for v in state if _count_non_finite(v) > self._tolerated.get(id(v), 0))
+    def _first_non_finite(self, variables: list[Variable]) -> str:
+        bad = (v for v in variables if _count_non_finite(v) > self._tolerated.get(id(v), 0))
         return next((label_of(variable) or "a variable" for variable in bad), "")
 
     def _load(self, name: str) -> tuple[Manifest, BestWeights] | None:
@@ -232,7 +240,7 @@ class Backup:
             if replica.updates() != manifest.updates:  # Keras only warns.
                 raise ValueError("its optimizer is not this one")
             # Formats 1 and 2 were written without this check.
-            if not folder and (label := self._first_non_finite()):
+            if not folder and (label := self._first_non_finite(sync.state(replica))):
                 raise DamagedError(f"its {label} is not finite")
             if manifest.tables:
                 self._parts.load(folder, manifest.tables)
@@ -267,7 +275,7 @@ def _step_now(manifest: Manifest, steps: int | None) -> int:
     return manifest.step * manifest.workers // session.size()
 
 
-def _count_non_finite(variable: Any) -> int:
+def _count_non_finite(variable: Variable) -> int:
     if "float" not in str(variable.dtype):
         return 0
     values = variable.numpy()

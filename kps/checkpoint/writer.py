@@ -76,10 +76,10 @@ class Writer:
         """Finishes the writes, and gives up the claim."""
         if self._closed.is_set():
             return
-        self.finish()
+        failure = self.finish()
         self._closed.set()
         self.claim.release(min(self._patience, claim.LAPSE_SECONDS), whole_job)
-        if _open.get(self._directory.location) is self:
+        if not failure and _open.get(self._directory.location) is self:  # Else `land` reports it.
             del _open[self._directory.location]
 
     def land(self) -> None:

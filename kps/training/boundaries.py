@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from kps.collectives import objects
 from kps.collectives.tensors import label_of
 from kps.elastic.preemption import Wish
@@ -26,6 +28,17 @@ _NAMES = {
     Phase.EVALUATE: "the start of evaluate",
     Phase.EVALUATED: "the end of evaluate",
 }
+# The drift in one epoch that rounding may explain, relative to a variable's largest value.
+_MOST_DRIFT, _MOST_DRIFT_IN_16_BITS, _LEAST_SCALE = 1e-3, 5e-2, 1e-2
+_DRIFTED = (
+    "The workers have not trained one model. Wrap every optimizer in kps.DistributedOptimizer, "
+    "give it the same learning rate everywhere, and run a callback that changes weights or rates "
+    "within an epoch on every worker."
+)
+_NOT_COMBINED = (
+    'Each worker has updated it from its own data. Pass aggregation="mean", "sum" or '
+    '"only_first_replica" to its add_weight, and the values are combined after each step.'
+)
 
 
 @encoding.message
@@ -154,10 +167,17 @@ def finish_training(
         for strategy in replica.strategies() if session.rank() == leader else ():
             strategy.pull()
         replica.build_optimizers(reports[rank].layout for rank in [leader, *reports])
-        differing = sync.spread(sync.in_step(replica), leader).items()
-        level = {r: own for r, own in differing if reports[r].progress == reports[leader].progress}
-        if session.rank() == 0:
-            _report_drift(replica, level, leader, in_step)
+        best = reports[leader]
+        drifted = [
+            rank
+            for rank, theirs in reports.items()
+            if in_step and theirs.progress == best.progress and theirs.checksum != best.checksum
+        ]
+        kept = replica.weights() if session.rank() in drifted else []
+        before = {id(weight): np.array(weight.numpy()) for weight in kept}
+        differing = sync.spread(sync.in_step(replica), leader)
+        if drifted:
+            _judge_drift(replica, differing, leader, before)
     most = max(theirs.batches for theirs in reports.values())
     holders = sum(theirs.batches == most for theirs in reports.values())
     settle(replica, batches, len(reports) / holders * (batches == most) if hands_over else 1)
@@ -176,27 +196,43 @@ def _checksums(replica: Replica, trains: bool) -> tuple[bytes, bytes]:
     return sync.checksum(replica.weights()), sync.checksum(optimizers)
 
 
-def _report_drift(
-    replica: Replica, differing: Mapping[int, list[Variable]], leader: int, in_step: bool
+def _judge_drift(
+    replica: Replica, differing: Mapping[int, list[Variable]], leader: int, before: dict[int, Any]
 ) -> None:
-    def first_among(wanted: set[int]) -> dict[int, str]:
-        pairs = ((rank, v) for rank, own in differing.items() for v in reversed(own))
-        return {rank: label_of(variable) for rank, variable in pairs if id(variable) in wanted}
+    """Ends the job if workers that made the same steps came to differ by more than rounding.
 
-    trainable = set(map(id, replica.trainable_weights()))
-    if own := first_among(set(map(id, replica.weights())) - trainable):
-        session.warn_once(
-            f"The workers gave {next(iter(own.values()))} different values, and all take "
-            "one worker's at the end of each epoch. In synchronous training they are combined "
-            'after each step if you pass aggregation="mean" or "sum" to add_weight.'
-        )
-    if in_step and (drifted := first_among(trainable)):
+    Args:
+        differing: By rank, the variables that have just been replaced with the leader's.
+        before: By id, this worker's values of its weights until then.
+    """
+    job, trainable = session.current(), set(map(id, replica.trainable_weights()))
+    own = [
+        (label_of(v), id(v) in trainable, _is_rounding(before[id(v)], np.asarray(v.numpy())))
+        for v in differing.get(job.rank, ())
+        if id(v) in before
+    ]
+    reports = objects.survey("the comparison of drifts", own)
+    drifts = [(rank, *drift) for rank, theirs in reports.items() for drift in theirs]
+    for rank, label, trains, is_rounding in drifts:
+        # A step that was made again after a loss may have changed such a weight twice.
+        may_differ = not trains and job.generation and job.generation.number > 1
+        if not (is_rounding or may_differ):
+            problem = f"{label} differs between rank {leader} and rank {rank} after this epoch."
+            raise job.fail(MismatchError(f"{problem}\n  {_DRIFTED if trains else _NOT_COMBINED}"))
+    if drifts and job.rank == 0:
         logger.warning(
             "The weights of rank %s drifted from those of rank %d in this epoch (first in %s), and "
-            "were reset to them. Check that every optimizer is wrapped in kps.DistributedOptimizer "
-            "and has the same learning rate everywhere. Different hardware or thread counts also "
-            "cause a small, harmless drift.",
-            ", ".join(map(str, drifted)),
+            "were reset to them. Different hardware or thread counts round differently.",
+            ", ".join(str(rank) for rank, theirs in reports.items() if theirs),
             leader,
-            next(iter(drifted.values())),
+            drifts[0][1],
         )
+
+
+def _is_rounding(own: Any, leaders: Any) -> bool:
+    if "float" not in str(own.dtype):
+        return False
+    tolerance = _MOST_DRIFT if own.itemsize > 2 else _MOST_DRIFT_IN_16_BITS
+    own, leaders = own.astype("float64"), leaders.astype("float64")
+    scale = np.abs(leaders).max(initial=_LEAST_SCALE, where=np.isfinite(leaders))
+    return bool(np.allclose(own, leaders, rtol=0, atol=tolerance * scale, equal_nan=True))

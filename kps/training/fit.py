@@ -311,7 +311,7 @@ class FitProtocol:
             return boundaries.agree(self._replica, Phase.FIT_END, present_root(self._root), own)
 
         if self._backup:  # Before any worker empties the directory.
-            self._backup.finish_saving()
+            self._backup.conclude()
         reports = self._together(Phase.FIT_END, agree) or {}
         summary.log(
             {rank: each.totals for rank, each in reports.items()}, self._replica.strategies()

@@ -312,12 +312,10 @@ def test_variables_combine_as_their_aggregation_says(pool, mode):
     parts.assert_like(results, train(Alone(2)))
 
 
-def test_variable_with_no_aggregation_that_comes_to_differ_is_named(pool):
+def test_variable_with_no_aggregation_that_comes_to_differ_is_refused(pool):
     def train():
         model = mlp(0, parts.Remembering("last mean", "none", name="own"))
         model.compile(kps.DistributedOptimizer("sgd"), "mse", run_eagerly=True)
         Together().fit(model, *data(16), epochs=2)
-        return model.get_weights()
 
-    assert_same_bits(pool.run(train))
-    assert pool.logs[0].count("own/memory different values") == 1 and "aggregation=" in pool.logs[0]
+    pool.fail(train, kps.MismatchError, "own/memory differs", "aggregation=")

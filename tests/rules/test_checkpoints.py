@@ -70,13 +70,16 @@ def test_any_file_may_be_damaged_and_a_checkpoint_may_be_moved_as_a_unit(plain_p
     assert plain_pool.run(work, 1) == [[3] * 4 + [2] * 4]
 
 
-@pytest.mark.parametrize("epochs", [1, 9], ids=["last save", "three saves"])
-def test_weights_that_are_not_finite_never_replace_a_checkpoint(plain_pool, tmp_path, epochs):
+@pytest.mark.parametrize(
+    ("epochs", "saves"), [(1, 3), (9, 27), (1, 2)], ids=["last save", "three saves", "no save"]
+)
+def test_weights_that_are_not_finite_never_cost_a_checkpoint(plain_pool, tmp_path, epochs, saves):
     def train():
         def on_batch(protocol, epoch, number):
             if number == 2:
                 model.kernel.assign([0, np.inf, 0])
-            protocol.save()
+            if model.updates() <= saves:
+                protocol.save()
             await_checkpoints()
             assert model.updates() <= 5 + kps.rank()
 
@@ -84,7 +87,7 @@ def test_weights_that_are_not_finite_never_replace_a_checkpoint(plain_pool, tmp_
         with np.errstate(invalid="ignore"):
             model.fit(DATA[kps.rank()], epochs, backup=tmp_path, on_batch=on_batch)
 
-    plain_pool.fail(train, kps.ConfigError, "Cannot save", "kernel is not finite")
+    plain_pool.fail(train, kps.ConfigError, "has diverged", "kernel is not finite")
     assert saved_updates(tmp_path) == [1, 2]
 
 

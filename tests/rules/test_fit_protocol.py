@@ -84,15 +84,16 @@ def test_rate_that_one_worker_changes_is_spread(run):
     assert_all_are(run(train), one_process(EVEN, 2, rates=[0.05, 0.01]))
 
 
-def test_drift_is_repaired_and_named(run, plain_pool):
-    def train():
+def test_drift_is_repaired_if_rounding_explains_it_and_is_else_an_error(run, plain_pool):
+    def train(drift):
         def disturb(_, epoch, number):
             if kps.rank() == 1 and number == 4:
-                model.kernel.assign(model.kernel.value + 1)
+                model.kernel.assign(model.kernel.value + drift)
 
         return (model := Model()).fit(EVEN[kps.rank()], on_batch=disturb)
 
-    assert_all_are(run(train), one_process(EVEN))
+    plain_pool.fail(lambda: train(0.01), kps.MismatchError, "kernel differs", "and rank 1", n=3)
+    assert_all_are(run(lambda: train(1e-4)), one_process(EVEN))
     assert (
         "rank 1 drifted from those of rank 0 in this epoch (first in kernel)" in plain_pool.logs[0]
     )
