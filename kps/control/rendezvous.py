@@ -36,6 +36,7 @@ _REPEAT_SECONDS = 0.5
 _REPORT_SECONDS = 10.0
 _MOST_REPORTED = 6  # Each task knocks at those that it names, and a job may have hundreds.
 _START_ONCE = "Start every task once, with the same kps, cluster and settings."
+_NO_SHARED_HOME = "If the hosts share no home directory, set KPS_SECRET on every task."
 _SELF = b""  # In place of a sender.
 
 
@@ -257,7 +258,9 @@ class Rendezvous:
     def _report(self, me: Member, missing: Mapping[str, str]) -> None:
         few = dict(itertools.islice(missing.items(), _MOST_REPORTED))
         more = f" and {len(missing) - len(few)} more" if few != missing else ""
-        logger.info("%s is waiting for %s%s.", me.name, ", ".join(self._explained(few)), more)
+        hint = f" {_NO_SHARED_HOME}" if self._keys.trust is Trust.HOME and not missing else ""
+        awaited = ", ".join(self._explained(few))
+        logger.info("%s is waiting for %s%s.%s", me.name, awaited, more, hint)
 
     def _explained(self, missing: Mapping[str, str]) -> list[str]:
         """With nobody known to be missing, it is the coordinator that has not answered."""
@@ -288,7 +291,7 @@ class Rendezvous:
         if self._sockets.admission and (claimed := self._sockets.admission.impostor):
             lines += f"  A process at another address claimed to be {claimed}: check its index.\n"
         if self._keys.trust is Trust.HOME:
-            lines += "  If the hosts share no home directory, set KPS_SECRET on every task.\n"
+            lines += f"  {_NO_SHARED_HOME}\n"
         return DeadlineError(
             f"{me.name} waited {waited:.0f} s for the job to start; {progress}.\n{lines}"
             "  Check that it was started with the same cluster, or run `kps doctor` on both hosts. "

@@ -10,21 +10,17 @@ from typing import Protocol, TypeVar
 
 from kps.cluster.tasks import SERVING_TYPES, WORKER_TYPES, Cluster
 from kps.config import Settings
-from kps.control import endpoints, origin, trust
-from kps.control.keys import Trust
-from kps.control.landmark import Landmark
-from kps.control.machine_secret import MachineSecret
+from kps.control import endpoints
 from kps.control.membership import Membership
-from kps.control.messages import Ended, Generation, Proposal, Record, Rival, Status
+from kps.control.messages import Generation, Proposal, Status
 from kps.control.presence import Presence
-from kps.control.rendezvous import Rendezvous
-from kps.control.sockets import Sockets
 from kps.engine import library, tables
 from kps.engine.engine import Engine, Plan
 from kps.engine.library import STATS, CStats, State
 from kps.errors import ConfigError, KpsError, PeerLostError, TerminatedError
 from kps.log import logger
 from kps.runtime import files, launcher, planning, regrouping
+from kps.runtime.control_plane import ControlPlane
 from kps.runtime.signals import TERMINATED_STATUS, Termination
 from kps.status.monitor import Monitor
 from kps.status.picture import Picture, listed
@@ -95,7 +91,6 @@ class Job:
         self.host_engine: Engine | None = None
         self._plan: Plan | None = None
         self._monitor: Monitor | None = None
-        self._machine_secret: MachineSecret | None = None
         self._earlier = CStats()  # The totals of earlier generations.
         self._failed_joins: int | None = 0  # None once it has been connected.
         self._has_joined = False  # Whether the latest regrouping made all of this task's links.
@@ -152,47 +147,36 @@ class Job:
             )
 
     def _join(self) -> None:
-        rendezvous = self._open()
-        monitor = self._monitor
-        assert monitor
-        monitor.between = lambda: Picture(
-            "starting", f"it waits for {listed(rendezvous.awaited())}"
+        control = self._open()
+        control.monitor.between = lambda: Picture(
+            "starting", f"it waits for {listed(control.rendezvous.awaited())}"
         )
-        found = rendezvous.join(self._member)
+        found = control.rendezvous.join(self._member)
         self.id = found.job if isinstance(found, Status) else found.generation.id
-        self._origin = rendezvous.origin
-        monitor.between = self._picture_with_no_engine
+        control.monitor.between = self._picture_with_no_engine
         if isinstance(found, Status):
             self._wait_outside(found)
         else:
             self._begin(found)
 
-    def _open(self) -> Rendezvous:
-        """Finds this process's secret, and opens all its ports."""
-        cluster, settings, closing = self._cluster, self.settings, self._resources
+    def _open(self) -> ControlPlane:
+        """Opens all ports of this process."""
+        cluster, settings = self._cluster, self.settings
         if cluster.dynamic and not settings.min_workers:
             raise ConfigError(
                 "TF_CONFIG lists only part of the workers, as TFJob's dynamic workers do. Set "
                 f"KPS_MIN_WORKERS on {self.name} and all others, to say how many must be there."
             )
         files.make_room(len(cluster.tasks) * cluster.slots, warns=cluster.me == cluster.coordinator)
-        self._version = f"{VERSION} (wire {library.load().kps_wire_version()})"
-        credentials = trust.establish(cluster, settings)
-        self._keys, self._machine_secret = credentials.keys, credentials.shared
-        closing.callback(self._drop_machine_secret)
-        marks = origin.of_this_process(cluster, settings)
-        rival = Rival(cluster.digest(), marks)
-        self._sockets = sockets = Sockets(cluster, credentials, bool(settings.min_workers), rival)
-        closing.callback(sockets.close)
-        self._monitor = monitor = Monitor(cluster, settings, self._keys, launcher.tell)
-        closing.callback(monitor.close)
-        sockets.picture = monitor.answer
+        version = f"{VERSION} (wire {library.load().kps_wire_version()})"
+        self._control = control = ControlPlane(cluster, settings, version, self._resources)
+        self._monitor = control.monitor
         self._ip, host = endpoints.for_data(cluster, settings)
-        monitor.export(self._ip)
+        control.monitor.export(self._ip)
         self._engine = planning.open_engine(cluster, settings, self._ip)
-        control = str(sockets.own_address(self._ip, host)) if settings.min_workers else ""
-        self._member = planning.member(cluster, settings, self._engine, host, control)
-        return Rendezvous(cluster, settings, self._version, sockets, self._keys, marks)
+        address = str(control.sockets.own_address(self._ip, host)) if settings.min_workers else ""
+        self._member = planning.member(cluster, settings, self._engine, host, address)
+        return control
 
     def _wait_outside(self, found: Status) -> None:
         """Makes this process a candidate for the job that it has found running."""
@@ -200,7 +184,7 @@ class Job:
         self.local_rank, self.local_size = planning.listed_place(self._cluster)
         self.engine.close()
         self._engine = None
-        self._stay_in_touch(found)
+        self.presence = self._control.stay_in_touch(self.id, self._member, found)
         logger.info("%s has found the job running, and will join it.", self.name)
 
     def _begin(self, first: Proposal) -> None:
@@ -218,13 +202,14 @@ class Job:
         self.has_gpus = any(member.gpu for member in first.members)
         if settings.min_workers:
             kept = dict.fromkeys(places) if first.generation.former else places
-            self._stay_in_touch(first).journal.append(json.dumps([kept, self.has_gpus]).encode())
+            self.presence = self._control.stay_in_touch(self.id, self._member, first)
+            self.presence.journal.append(json.dumps([kept, self.has_gpus]).encode())
         plan = self._adopt(first)
         self.engine.wait_until(State.RUNNING)
         if self.presence:
             self.presence.await_contacts(settings.peer_timeout)
         else:
-            self._close_the_doors()
+            self._control.stop_admitting()
         if plan.me == 0 and plan.tls_key:
             logger.info("Data between hosts is encrypted.")
         with contextlib.suppress(*([PeerLostError] if self.presence else [])):  # It regroups later.
@@ -232,45 +217,9 @@ class Job:
         self._failed_joins = None
         logger.debug("%s joined, and sums %.1f%%.", self.name, 100 * plan.peers[plan.me].share)
 
-    def _close_the_doors(self) -> None:
-        """Nobody else can join, so the control port stays only if `kps status` can have its key."""
-        assert self._monitor
-        self._drop_machine_secret()
-        is_listed = self._cluster.me.address and self._cluster.slot == 0
-        if is_listed and self._keys.trust in (Trust.CHOSEN, Trust.HOME):
-            self._sockets.end_rendezvous()
-            self._monitor.desk.sockets = self._sockets
-        else:
-            self._sockets.close()
-
-    def _drop_machine_secret(self) -> None:
-        shared, self._machine_secret = self._machine_secret, None
-        if shared:
-            shared.close()
-
-    def _stay_in_touch(self, found: Proposal | Status) -> Presence:
-        job, version = self.id, self._version
-        formed, heard = (None, found) if isinstance(found, Status) else (found, None)
-        record = Record(self._member.key, Generation(0, "", []), [])
-        machine = planning.machine_of(self._member, formed) if formed else ""
-        landmark = Landmark(job, self._member.incarnation, machine)
-        self._resources.callback(landmark.close)
-        digest, machine = self._cluster.digest(), landmark.machine
-        status = Status(version, digest, job, self._member, record, [], [], [], machine=machine)
-        status = dataclasses.replace(status, secret=self._keys.job_secret, origin=self._origin)
-        seeds = {str(task.address) for task in self._cluster.tasks if task.address}
-        if link := launcher.Link.if_any():
-            self._resources.callback(link.close)
-        self._sockets.end_rendezvous()
-        membership = Membership(status, self.settings.min_workers, formed)
-        timeout = self.settings.peer_timeout
-        self.presence = Presence(self._sockets, membership, seeds, timeout, link, heard)
-        self._resources.callback(self.presence.close)
-        return self.presence
-
     def _adopt(self, formed: Proposal) -> Plan:
         files.make_room(len(formed.members))
-        self._plan = plan = planning.plan(formed, self._member, self._keys, self.settings)
+        self._plan = plan = planning.plan(formed, self._member, self._control.keys, self.settings)
         self.engine.join(plan, self.settings)
         self.count_steps_from(self._earlier.steps)
         assert self._monitor
@@ -396,12 +345,9 @@ class Job:
     def after_fork(self) -> None:
         self.forked = True
         self.termination.release()
-        self._drop_machine_secret()
-        monitor, self._monitor = self._monitor, None
-        if monitor:
-            monitor.release(forked=True)
-        if monitor and (self.presence or monitor.desk.sockets):
-            self._sockets.disown()
+        if self._monitor:
+            self._monitor = None
+            self._control.disown()
 
     def serve(self) -> None:
         """What a ps task does: sums, and holds tables, until the workers have finished."""
@@ -414,7 +360,7 @@ class Job:
             hint = "" if summed else " A ps task helps only on a host that has no worker."
             hint = hint if held is None else f" It held {held} rows of tables."
             logger.info("%s is done; it summed %d bytes.%s", self.name, summed, hint)
-            self._tell_watchers(has_succeeded=True)
+            self._control.set_last_word(has_succeeded=True)
         finally:
             self.termination.release()
             if self.presence:
@@ -460,7 +406,8 @@ class Job:
             return
         engine, presence = self._engine, self.presence
         finished = not crash and not (self.replay and self.replay.in_fit) and self.generation
-        self._tell_watchers(has_succeeded=False)
+        if self._monitor:
+            self._control.set_last_word(has_succeeded=False)
         try:
             if not crash:
                 self.settle()
@@ -487,15 +434,11 @@ class Job:
             if not self.failure_raised:
                 with contextlib.suppress(*([PeerLostError] if presence else [])):
                     self.check()
-            self._tell_watchers(bool(finished and (presence or not engine.failure())))
+            failure = engine.failure()
+            is_borne = not failure or (presence and isinstance(failure[0], PeerLostError))
+            self._control.set_last_word(has_succeeded=bool(finished and is_borne))
         finally:
             self._close()
-
-    def _tell_watchers(self, has_succeeded: bool) -> None:
-        """Sets what `kps status --watch` hears when this process closes its sockets."""
-        if self._monitor:
-            word = Ended(has_succeeded, bears_losses=bool(self.settings.min_workers))
-            self._monitor.desk.last_word = self._sockets.last_word = word
 
     def _close_host(self) -> None:
         engine, self.host_engine = self.host_engine, None

@@ -1,6 +1,7 @@
 """Only a job's own tasks get in, with no setting at all."""
 
 import os
+import re
 import shutil
 import signal
 import sys
@@ -79,9 +80,27 @@ def test_unlisted_host_cannot_take_the_place_of_a_lost_task(hosts, site, home, t
     copy = start(lost, 3, **QUICK)
     status = site.start([*bed.on(3), *KPS, "status", cluster["worker"][2]], **home(3))
     status.fails("answers only its own user")
+    fetch = site.start([*bed.on(3), *script("fetch_state", cluster["worker"][2])])
+    assert fetch.succeeds() == "['Refuse']\n"
     assert "found the job running" not in copy.fails("kps.DeadlineError")
     tasks[lost] = start(lost, lost)
     tasks[lost].says("found the job running")
+
+
+def test_restarted_first_slot_rejoins_its_own_and_the_other_hosts(hosts, site, home, tmp_path):
+    bed, end = hosts(2), tmp_path / "end"
+    options = ["--per-host", 2, "--min-workers", 2, "--max-restarts", 1]
+    command = [*KPS, "run", *options, *script("sum_until", end, 10)]
+    tasks = [
+        site.task(workers_on(bed), "worker", i, [*bed.on(i), *command], **home(i))
+        for i in bed.hosts
+    ]
+    tasks[0].says("sum over 4.")
+    (pid,) = re.findall(r"pid=(\d+)", bed.run(0, "ss -Hltnp sport = 2222"))
+    os.kill(int(pid), signal.SIGKILL)
+    tasks[0].says("worker 0.0 has found the job running")
+    end.touch()
+    assert "sum over 3." in tasks[1].succeeds()
 
 
 def test_slots_at_names_that_resolve_to_loopback_at_home(hosts, site, home, tmp_path):
@@ -170,11 +189,19 @@ def test_other_launchers_find_a_secret(hosts, site, home, tmp_path, way):
 
 def test_none_opens_a_job_to_an_unlisted_host(hosts, site):
     bed = hosts(3)
+    cluster, env = workers_on(bed), {"KPS_SECRET": "none"}
     for task in [
-        site.task(workers_on(bed), "worker", index, [*bed.on(host), *REPORT], KPS_SECRET="none")
+        site.task(cluster, "worker", index, [*bed.on(host), *REPORT], **env)
         for index, host in enumerate((0, 2))
     ]:
         task.succeeds()
+    for task in [
+        site.task(cluster, "worker", i, [*bed.on(i), *script("stay")], KPS_MIN_WORKERS=1, **env)
+        for i in (0, 1)
+    ]:
+        task.says("running")
+    fetch = site.start([*bed.on(2), *script("fetch_state", cluster["worker"][0])])
+    assert fetch.succeeds() == "['Answer', 'Page']\n"
 
 
 def test_what_is_no_secret_is_refused(monkeypatch, tmp_path):
