@@ -226,7 +226,7 @@ class Sockets:
                 )
         if admission and admission.fileno() in ready:
             verdicts += admission.settle()
-        found = []
+        found: list[Request] = []
         for sender, message, is_reply in filter(None, verdicts):
             if is_reply:
                 self.reply(sender, messages.encode(message))
