@@ -14,7 +14,7 @@ import numpy as np
 
 from kps.collectives.objects import survey
 from kps.collectives.request import Request, Results, Tensor
-from kps.engine import nvidia
+from kps.engine import gpus, nvidia
 from kps.engine.arrays import Array
 from kps.engine.library import Op
 from kps.errors import ConfigError, KpsError
@@ -33,7 +33,8 @@ _LENGTHS, _RUNS = (5, 1_200_003), 3
 
 @encoding.message
 class _Rehearsal(NamedTuple):
-    has_gpu: bool
+    ordinal: int | None
+    visible: list[str]  # The UUID of each GPU that the worker could use, by ordinal.
     problems: list[str]
 
 
@@ -104,10 +105,12 @@ class GpuCheck(abc.ABC):
         return problems[::-1]
 
     def _decide(self) -> int | None:
-        own = _Rehearsal(self.ordinal() is not None, self.rehearse())
+        ordinal = self.ordinal()
+        own = _Rehearsal(ordinal, [] if ordinal is None else gpus.uuids(), self.rehearse())
         reports = survey(_TITLE, own, name=_NAME)
-        if not any(report.has_gpu for report in reports.values()):
+        if all(report.ordinal is None for report in reports.values()):
             return None
+        _refuse_needless_sharing(reports)
         for way, consequence in enumerate(self.consequences):
             problems = {rank: report.problems[way] for rank, report in reports.items()}
             if not any(problems.values()):
@@ -148,3 +151,21 @@ class GpuCheck(abc.ABC):
                 for result, pattern in zip(results, patterns, strict=True)
             )
         return "" if right else "a known-answer exchange on the GPU came out wrong."
+
+
+def _refuse_needless_sharing(reports: dict[int, _Rehearsal]) -> None:
+    """Stops the job if two workers use one GPU, while one of them sees another that is idle."""
+    users: dict[str, list[int]] = {}
+    for rank, (ordinal, visible, _) in reports.items():
+        if ordinal is not None and visible:
+            users.setdefault(visible[ordinal], []).append(rank)
+    for ranks in (ranks for ranks in users.values() if len(ranks) > 1):
+        for report in (reports[rank] for rank in ranks):
+            if idle := [i for i, uuid in enumerate(report.visible) if uuid not in users]:
+                problem = (
+                    f"Ranks {ranks[0]} and {ranks[1]} share GPU {report.ordinal}, while GPU "
+                    f"{idle[0]} of their machine is idle.\n  Remove the script's own choice of a "
+                    "GPU, or choose by kps.local_rank(). To share one on purpose, hide the others "
+                    "with CUDA_VISIBLE_DEVICES."
+                )
+                raise session.current().fail(ConfigError(problem))

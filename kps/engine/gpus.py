@@ -1,7 +1,7 @@
 """What NVIDIA's driver says about this machine, without a framework."""
 
 import ctypes
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kps import config
 
@@ -14,6 +14,7 @@ class Driver:
     cuda: tuple[int, int]  # The newest CUDA that it supports.
     error: int  # Of cuInit.
     capabilities: list[tuple[int, int]]  # Of each GPU that this process may use.
+    uuids: list[str] = field(default_factory=list)  # Of the same GPUs, in CUDA's order.
 
 
 def driver() -> Driver | None:
@@ -27,20 +28,29 @@ def driver() -> Driver | None:
         cuda[function](ctypes.byref(value), *arguments)
         return value.value
 
+    def uuid_of(device: int) -> str:
+        value = ctypes.create_string_buffer(16)
+        cuda.cuDeviceGetUuid(value, device)
+        return value.raw.hex()
+
     error, version = cuda.cuInit(0), read("cuDriverGetVersion")
     devices = [read("cuDeviceGet", i) for i in range(0 if error else read("cuDeviceGetCount"))]
     capabilities = [
         (read("cuDeviceGetAttribute", _MAJOR, device), read("cuDeviceGetAttribute", _MINOR, device))
         for device in devices
     ]
-    return Driver(
-        (version // 1000, version % 1000 // 10), 0 if error == _NO_DEVICE else error, capabilities
-    )
+    newest, error = (version // 1000, version % 1000 // 10), 0 if error == _NO_DEVICE else error
+    return Driver(newest, error, capabilities, list(map(uuid_of, devices)))
 
 
 def count() -> int:
     found = driver()
     return len(found.capabilities) if found else 0
+
+
+def uuids() -> list[str]:
+    found = driver()
+    return found.uuids if found else []
 
 
 def listed_in(variable: str) -> int:

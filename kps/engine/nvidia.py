@@ -2,6 +2,8 @@
 
 import ctypes.util
 import importlib.util
+import os
+import sys
 from pathlib import Path
 
 from kps import config
@@ -46,10 +48,21 @@ def libraries() -> tuple[str, str]:
 def open_gpu(ordinal: int) -> None:
     """Only the first call that succeeds has an effect."""
     global _opened
+    _keep_nccl_on_loopback()
     error = CError()
     if library.load().kps_gpu_open(*(path.encode() for path in libraries()), ordinal, error):
         raise to_exception(error)
     _opened = ordinal if _opened is None else _opened
+
+
+def _keep_nccl_on_loopback() -> None:
+    """kps uses NCCL only within a host, and NCCL's sockets let anyone in who can reach them."""
+    # NCCL chooses its interface once in a process, and the script's own group may span hosts.
+    group = sys.modules.get("torch.distributed")
+    if group and group.is_available() and group.is_initialized() and "nccl" in group.get_backend():
+        return
+    os.environ["NCCL_SOCKET_IFNAME"] = "=lo"
+    os.environ.pop("NCCL_COMM_ID", None)  # An address that would take the interface's place.
 
 
 def opened() -> int | None:

@@ -1,9 +1,11 @@
 """Hooks for a library that the script may import at any time, or never."""
 
+import functools
 import importlib
 import importlib.abc
 import importlib.util
 import sys
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -11,18 +13,26 @@ from typing import Any
 
 def follow(library: str, hooks: str) -> None:
     """Imports the module `hooks` as soon as `library` has been imported."""
+    once_imported(library, functools.partial(importlib.import_module, hooks))
+
+
+def once_imported(library: str, action: Callable[[], object]) -> None:
+    """Calls `action` now or when `library` has been imported, in place of any earlier action."""
     if library in sys.modules:
-        importlib.import_module(hooks)
-    elif not any(getattr(finder, "hooks", None) == hooks for finder in sys.meta_path):
-        sys.meta_path.insert(0, _Finder(library, hooks))
+        action()
+        return
+    _finder.actions[library] = action
+    if _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)
 
 
 class _Finder(importlib.abc.MetaPathFinder):
-    def __init__(self, library: str, hooks: str) -> None:
-        self._library, self.hooks, self._is_asking = library, hooks, False
+    def __init__(self) -> None:
+        self.actions: dict[str, Callable[[], object]] = {}
+        self._is_asking = False
 
     def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
-        if name != self._library or self._is_asking:
+        if name not in self.actions or self._is_asking:
             return None
         self._is_asking = True
         try:
@@ -34,7 +44,10 @@ class _Finder(importlib.abc.MetaPathFinder):
 
             def execute_both(module: ModuleType) -> None:
                 execute(module)
-                importlib.import_module(self.hooks)
+                self.actions[name]()
 
             vars(spec.loader)["exec_module"] = execute_both
         return spec
+
+
+_finder = _Finder()

@@ -4,13 +4,16 @@ import dataclasses
 from collections.abc import Sequence
 
 import jax
+import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 
 from kps.collectives import counts
 from kps.collectives.request import Request, Results, Tensor
+from kps.engine import library
+from kps.engine.arrays import Array
 from kps.engine.library import Op
-from kps.errors import ConfigError
+from kps.errors import ConfigError, KpsError
 from kps.ops.jax import calls, internals
 from kps.ops.jax.gpu_check import check
 from kps.ops.numpy import backend as on_arrays
@@ -24,6 +27,8 @@ def run(requests: Sequence[Request]) -> Results:
         return _run_now(requests)
     if requests[0].op == Op.GATHER:
         return Results([[_gathered(request)] for request in requests], True)
+    if requests[0].op in (Op.UPDATE, Op.PULL) and check.ordinal() is not None:
+        return _run_in_callback(requests)
     if len(requests) == 1 and not _placed(requests)[0].on_gpu:
         return calls.run_on_host(requests[0])
     return wait(requests, start(requests))
@@ -45,6 +50,32 @@ def _run_now(requests: Sequence[Request]) -> Results:
         views = [dataclasses.replace(r, tensors=list(map(np.asarray, r.tensors))) for r in requests]
     tensors, done = on_arrays.run(views)
     return Results(jax.device_put(tensors), done)
+
+
+def _run_in_callback(requests: Sequence[Request]) -> Results:
+    """Takes asynchronous updates from a GPU to the host, since only the host can make them."""
+    session.current().refuse_child()
+    calls.prepare()
+    # JAX keeps the callback, which must hold no tracer.
+    bare = [dataclasses.replace(request, tensors=()) for request in requests]
+
+    def on_host(given: list[list[Array]]) -> tuple[list[list[Array]], np.bool_]:
+        tensors, done = [list(map(np.asarray, own)) for own in given], True
+        filled = [dataclasses.replace(r, tensors=own) for r, own in zip(bare, tensors, strict=True)]
+        for i, handle in enumerate(on_arrays.start(filled)):
+            try:
+                tensors[i] = list(handle.result().values())
+                done &= not handle.was_cancelled
+            except KpsError:
+                if not library.load().kps_add_checkers(0):  # Else the caller checks the job.
+                    raise
+                done = False
+        return tensors, np.bool_(done)
+
+    inputs = jax.lax.stop_gradient([list(request.tensors) for request in requests])
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), inputs)
+    results = shapes, jax.ShapeDtypeStruct((), bool)
+    return Results(*jax.experimental.io_callback(on_host, results, inputs, ordered=True))
 
 
 def _gathered(request: Request) -> Tensor:

@@ -8,7 +8,16 @@ import jax
 import keras
 import pytest
 from harness import double, parts
-from harness.models import BACKEND, Together, check_like_one_process, data, mlp, state
+from harness.models import (
+    BACKEND,
+    Together,
+    assert_close,
+    assert_same_bits,
+    check_like_one_process,
+    data,
+    mlp,
+    state,
+)
 from harness.pool import Pool
 
 import kps
@@ -81,3 +90,24 @@ def test_fault_in_the_check_leaves_all_on_the_host(pool):
 
     assert pool.run(exchange) == [(0, 0.5)] * 2
     assert "came out wrong" in pool.logs[0]
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("accumulation", [None, 2])
+def test_asynchronous_updates_go_through_the_host(pool, accumulation):
+    def train():
+        """Only rank 1 has batches, so the result does not depend on timing."""
+        results = []
+        for device in (contextlib.nullcontext(), simulated()):
+            with device:
+                model, (x, y) = mlp(0), data(16 if kps.rank() else 0)
+                inner = keras.optimizers.SGD(0.1, gradient_accumulation_steps=accumulation)
+                model.compile(kps.DistributedOptimizer(inner, mode="async"), "mse")
+                model.fit(x, y, 4, shuffle=False, verbose=0, callbacks=Together().callbacks())
+            results.append(model.get_weights())
+        return results, mlp(0).get_weights()
+
+    ((on_host, on_gpu), first), ((_, other), _) = pool.run(train)
+    assert_close(on_gpu, on_host)
+    assert_same_bits([on_gpu, other])
+    assert abs(on_gpu[0] - first[0]).max() > 1e-3

@@ -12,6 +12,7 @@ int cuDeviceGetCount(int* count) {{
   return 0;
 }}
 int cuDeviceGet(int* device, int index) {{ *device = index; return 0; }}
+int cuDeviceGetUuid(char* uuid, int device) {{ *uuid = device; return 0; }}
 int cuDeviceGetAttribute(int* value, int which, int device) {{
   *value = capabilities[device][which - 75];
   return 0;

@@ -13,6 +13,7 @@
 #include <cstdio>
 #include <cstring>
 #include <future>
+#include <optional>
 #include <random>
 #include <thread>
 
@@ -90,7 +91,18 @@ struct Board {
   uint8_t data[kMostRanks][64 << 20];
 };
 
+// Expires when the calling thread ends.
+std::weak_ptr<void> life_of_this_thread() {
+  [[gnu::tls_model("initial-exec")]] thread_local const auto life = std::make_shared<char>();
+  return life;
+}
+
 struct Communicator {
+  void require_first_caller() const {
+    require(!first_caller || !first_caller->expired(),
+            "the thread that made a communicator's first collective has ended before it");
+  }
+
   bool meet() {
     const uint64_t due = ++meetings * size;
     for (++board->arrivals; board->arrivals < due; sleep_micros(100)) {
@@ -104,6 +116,8 @@ struct Communicator {
                  std::function<void()> read) {
     require_device();
     require(!unfinished, "NCCL is called while a call is in progress");
+    if (!first_caller) first_caller = life_of_this_thread();
+    require_first_caller();
     ++collectives;
     const auto work = [=] {
       if (error) return;
@@ -159,6 +173,7 @@ struct Communicator {
   std::atomic<int> error{0};
   std::function<int()> unfinished = {};
   bool is_blocking = false, is_freed = false;
+  std::optional<std::weak_ptr<void>> first_caller = {};
 };
 
 size_t size_of(int type) {
@@ -264,6 +279,7 @@ int ncclCommAbort(void* handle) {
   auto* own = static_cast<Communicator*>(handle);
   require_device();
   require(!own->is_blocking, "a blocking communicator is aborted");
+  own->require_first_caller();
   own->is_freed = true;
   own->error = kSystemError;
   while (fault == Fault::kAbortHangs) sleep_micros(100'000);

@@ -1,11 +1,13 @@
 """Which GPU a worker gets. TensorFlow's real context is given a made-up list of devices."""
 
+import importlib.util
 from pathlib import Path
 
 import pytest
 from harness.tasks import script
 from tensorflow.python.eager.context import Context, LogicalDeviceConfiguration, PhysicalDevice
 
+import kps
 from kps.runtime import pinning
 
 GPUS = [PhysicalDevice(f"/physical_device:GPU:{i}", "GPU") for i in range(4)]
@@ -58,10 +60,49 @@ def test_the_scripts_choice_stands(when, choose, visible):
     assert started_with(1, 4, **{when: choose})[0] == visible
 
 
+def test_tensorflow_that_has_started_on_all_gpus_is_refused():
+    context = WithGpus()
+    context._initialized = True
+    pinning.pin_at_start(context, 0, 1)
+    with pytest.raises(kps.ConfigError, match=r"Call kps\.init\(\) before"):
+        pinning.pin_at_start(context, 1, 2)
+
+
+@pytest.mark.parametrize(
+    ("order", "devices"),
+    [
+        ("import init", [0, 1]),
+        ("init import", [0, 1]),
+        ("import ask init", [0, 1]),
+        ("import choose init", [3, 2]),
+        ("import allocate init", [0, None]),
+    ],
+)
+def test_torch_is_pinned_in_any_order_or_refused(site, order, devices):
+    tasks = site.job(site.cluster(worker=2), script("pin_torch", *order.split()))
+    if None in devices:
+        tasks["worker 1"].fails("PyTorch has tensors on GPU 0", "Call kps.init() before")
+        return
+    for task, device in zip(tasks.values(), devices, strict=True):
+        assert f"DEVICE {device}" in task.succeeds()
+
+
+def test_launch_pins_a_framework_that_only_its_function_imports(site):
+    output = site.start(script("pin_torch", "launch"), CUDA_VISIBLE_DEVICES="0,1,2,3").succeeds()
+    assert "DEVICES [0, 1]" in output
+
+
+def test_nvidias_own_nccl_listens_only_on_loopback(site, need):
+    need(importlib.util.find_spec("nvidia"), "the cuda-headers extra")
+    output = site.start(script("start_nccl"), NCCL_SOCKET_IFNAME="^lo").succeeds()
+    assert "LISTENS ['127.0.0.1']" in output
+
+
 def test_init_pins_a_worker_when_its_runtime_starts_and_never_a_ps_task(site):
     code = script("pin_at_start")
-    tasks = site.job(site.cluster(worker=2, ps=1), code)
+    tasks = site.job(site.cluster(worker=2, ps=1), code, KERAS_BACKEND="jax")  # Beside another.
     output = tasks["worker 1"].succeeds()
+    assert "IMPORTED set()" in output
     assert output.index("CHOSEN") < output.index("PINNED (1, 2)") < output.index("MEAN 0.5")
     assert "through the host" not in output
     assert "TENSORFLOW False" in tasks["ps 0"].succeeds()

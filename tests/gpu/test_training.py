@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import subprocess
+from unittest import mock
 
 import keras
 import numpy as np
@@ -26,6 +27,7 @@ from harness.tasks import script
 
 import kps
 from kps.cli.machine_checks import judge_gpu_path
+from kps.engine import gpus
 from kps.ops.tensorflow import builder, gpu_check
 
 pytestmark = pytest.mark.skipif(
@@ -193,6 +195,19 @@ def test_a_wrong_answer_that_only_shows_between_workers(pool):
 
     assert pool.run(run, transport="tcp") == [{0.5}] * 2
     assert "came out wrong" in pool.logs[0]
+
+
+def test_workers_share_a_gpu_only_if_no_other_is_idle(pool):
+    def exchange(*visible):
+        # Each worker's ordinal is its rank, so this says which GPU that is.
+        with gpu.simulated(), mock.patch.object(gpus, "uuids", lambda: visible[kps.rank()]):
+            return float(kps.push_pull(tf.constant(float(kps.rank()))))
+
+    assert pool.run(lambda: exchange("abc", "abc")) == [0.5] * 2
+    assert pool.run(lambda: exchange("a", "aa")) == [0.5] * 2
+    pool.fail(
+        lambda: exchange("ab", "ba"), kps.ConfigError, "Ranks 0 and 1 share GPU 0, while GPU 1"
+    )
 
 
 def test_a_restarted_worker_gets_a_new_communicator(site, tmp_path):

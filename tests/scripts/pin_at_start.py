@@ -9,6 +9,7 @@ nvidia.may_have_gpu = lambda: True
 pinning._pin = lambda context, *place: print("PINNED", place)
 atexit.register(lambda: print("TENSORFLOW", "tensorflow" in sys.modules))
 kps.init()
+print("IMPORTED", {"tensorflow", "torch", "jax"} & sys.modules.keys())
 import tensorflow as tf
 
 tf.config.set_visible_devices([], "GPU")

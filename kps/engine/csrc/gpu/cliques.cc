@@ -103,7 +103,12 @@ std::string problem_of(Node& node, Device& device, std::shared_ptr<Communicator>
     }
   });
   std::future<std::string> problem = check.get_future();
-  std::thread(std::move(check)).detach();
+  // NCCL 2.23 to 2.25 keep a pointer into the storage of the thread that made a communicator's
+  // first collective, so that thread must outlive the communicator.
+  std::thread([check = std::move(check), nccl]() mutable {
+    check();
+    nccl->wait_until_aborted();
+  }).detach();
   const double seconds = std::min(kMostCheckSeconds, node.plan().stall_timeout / 4);
   for (const double due = running_time() + seconds; running_time() < due && !node.failure().kind;) {
     if (problem.wait_for(std::chrono::milliseconds(50)) == std::future_status::ready) {

@@ -91,6 +91,7 @@ void Communicator::abort() {
     std::lock_guard lock(self->mutex_);
     self->device_.activate();  // Or this thread would open a context on GPU 0.
     if (void* handle = std::exchange(self->handle_, nullptr)) self->nccl_.ncclCommAbort(handle);
+    if (!std::exchange(self->has_ended_, true)) self->abort_end_.set_value();
   });
   const std::future<void> done = task.get_future();
   std::thread thread(std::move(task));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <future>
 #include <mutex>
 
 #include "gpu/device.h"
@@ -26,6 +27,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   // Ends queued work, whose results are then worthless, and a call that waits for a lost peer.
   // It gives up after some seconds.
   void abort();
+  void wait_until_aborted() const { aborted_in_nccl_.wait(); }  // Until NCCL has let go of it.
 
   const int size, rank;
 
@@ -37,6 +39,9 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   std::atomic<bool> aborted_{false};
   std::mutex mutex_;  // Held during every call of NCCL's.
   void* handle_ = nullptr;
+  std::promise<void> abort_end_;
+  const std::shared_future<void> aborted_in_nccl_ = abort_end_.get_future();
+  bool has_ended_ = false;
 };
 
 }  // namespace kps
