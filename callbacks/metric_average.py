@@ -17,6 +17,8 @@ class MetricAverageCallback(keras.callbacks.Callback):
     worker.
     """
 
+    merges_metrics = True
+
     def __init__(self) -> None:
         super().__init__()
         self._driver: fit.Driver | None = None

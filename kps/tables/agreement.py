@@ -4,13 +4,12 @@ from collections.abc import Sequence
 
 from kps.collectives.objects import survey
 from kps.errors import MismatchError
-from kps.log import logger
 from kps.runtime import session
 from kps.tables.table import Identity, Table
 
 _DROPPED = (
-    "Rank %d has written rows to the table %s, but takes that of rank %d in its place, which is "
-    "another. To fill one table from several workers, make the same layers on all of them."
+    "Rank %d has written rows to the table %s, which would be lost: rank %d has made its tables in "
+    "another order, so its table is another.\n  Make the same layers on all workers."
 )
 
 
@@ -26,11 +25,16 @@ def adopt_all(
                 f"{len(theirs)} on rank {rank}.\n  Every worker must build the same model."
             )
             raise session.current().fail(MismatchError(problem))
+    for i, table in enumerate(tables):
+        found = [own[i] for own in reports.values()]
+        writes = {digest for each in found for digest in each.writes}
+        table.absence.compare(writes, any(each.has_changed for each in found))
+        for rank, each in zip(reports, found, strict=True):
+            if each.id != wanted[i].id and set(each.writes) - set(wanted[i].writes):
+                raise session.current().fail(MismatchError(_DROPPED % (rank, table.label, root)))
     if any(a.id != b.id for own in reports.values() for a, b in zip(own, wanted, strict=True)):
         for table in tables if session.rank() == root else ():
             table.serve()
         wanted = survey("the root's tables", [table.identity for table in tables], name)[root]
     for table, identity in zip(tables, wanted, strict=True):
-        if table.identity.has_changed and table.identity.id != identity.id:
-            logger.warning(_DROPPED, session.rank(), table.label, root)
         table.adopt(identity)

@@ -18,20 +18,15 @@ from kps.engine.arrays import Array
 from kps.engine.engine import to_exception
 from kps.engine.library import CError
 from kps.engine.tables import CBlock, CTable, Order
-from kps.errors import ConfigError, KpsError
-from kps.log import logger
+from kps.errors import KpsError
 from kps.runtime import encoding, job, session
-from kps.storage import parts
-from kps.tables import calls
+from kps.tables import calls, newcomers
+from kps.tables.newcomers import is_outside
 
 T = TypeVar("T")
 _BATCH_BYTES = 16 << 20
 _ORDINAL_BITS = 24
 _ENTRY = np.dtype([("key", "<i8"), ("step", "<u4"), ("place", "<u4")])
-_NOT_JOINED = (
-    "%s has not been let into the running job yet, and so cannot reach the tables. Until its next "
-    "fit, it skips writes to them, and what it reads from them are the rows' first values."
-)
 
 _handles, _lock = itertools.count(1), threading.Lock()
 _made: Counter[int] = Counter()  # By the upper part of an id.
@@ -42,6 +37,7 @@ class Identity(NamedTuple):
     id: int
     seed: int
     has_changed: bool
+    writes: tuple[str, ...] = ()  # A digest of the keys of each write since the last comparison.
 
 
 class Table:
@@ -52,12 +48,15 @@ class Table:
 
     Attributes:
         handle: What the ops know it by. It stays the same when the layer takes another's rows.
+        key_count: How many different keys it takes.
+        absence: What this worker has done with it before being let into a running job.
     """
 
     def __init__(self, spec: CTable) -> None:
         self.handle, self.label, self._trains = next(_handles), spec.label, False
         self._file: IO[bytes] | None = None
-        self._warnings: set[str] = set()
+        self.key_count, self.absence = spec.input_dim or 2**64, newcomers.Absence(self.label)
+        self._writes: list[str] = []
         self._define(spec, _new_id([spec.form, spec.replicas]), spec.seed, False)
         tables.handles.add(self.handle)
         weakref.finalize(self, _forget, self.handle).atexit = False  # type: ignore[misc]
@@ -70,7 +69,7 @@ class Table:
     @property
     def identity(self) -> Identity:
         spec, _, changed = tables.state_of(self.handle)
-        return Identity(spec.id, spec.seed, changed > 0)
+        return Identity(spec.id, spec.seed, changed > 0, tuple(self._writes))
 
     @property
     def is_in_file(self) -> bool:
@@ -78,14 +77,19 @@ class Table:
 
     def adopt(self, other: Identity) -> None:
         """Becomes another worker's table."""
-        spec, own = self.spec, self.identity
+        spec, own, self._writes = self.spec, self.identity, []
         if own.id != other.id:
             self._file = None
         if not self._file:
             has_changed = other.has_changed or (own.has_changed and own.id == other.id)
-            self._define(spec, other.id, other.seed, has_changed and not _is_outside())
+            self._define(spec, other.id, other.seed, has_changed and not is_outside())
+
+    def before_read(self) -> None:
+        """Refuses a read for the script, if this worker would not get the job's rows."""
+        self.absence.note_read()
 
     def read(self, keys: Array) -> Array:
+        self.before_read()
         spec, weight = self.spec, np.zeros(tables.LOOKUPS, "float32")
         rows = np.empty((len(keys), spec.width), "float32")
 
@@ -94,14 +98,15 @@ class Table:
             calls.run_on_arrays(calls.prefetch([own]), in_step=False)
             return calls.run_on_arrays(calls.lookup(own, rows[some].size, weight), in_step=False)
 
-        warn_if_outside()
         for some in _batches(len(keys), spec.width):
             rows[some] = surviving(functools.partial(pull, some)).reshape(-1, spec.width)
         return rows
 
     def write(self, keys: Array, rows: Array) -> None:
-        if warn_if_outside():  # The rows have been trained since the first workers wrote them.
-            return
+        digests = [hashlib.sha256(keys.tobytes()).hexdigest()[:16]] if len(keys) else []
+        if is_outside():  # The rows may have been trained since the first workers wrote them.
+            return self.absence.skip_writes(digests)
+        self._writes += digests if session.has_peers() else []
         self.serve()
         for some in _batches(len(keys), self.spec.width):
             call = calls.write(calls.Keys(self.handle, keys[some], 8), rows[some].astype("float32"))
@@ -130,16 +135,6 @@ class Table:
         spec = self._reachable()
         return sum(head.rows for _, head in self._heads()) if self._file else surviving(on_servers)
 
-    def is_nearly_full(self) -> bool:
-        """Each bucket has its part of `max_rows`, and some fill before the rest."""
-        return not _is_outside() and self.count() > 0.92 * self.spec.max_rows
-
-    def warn_once(self, message: str) -> None:
-        """It may be in no job."""
-        if message not in self._warnings:
-            self._warnings.add(message)
-            logger.warning("%s", message)
-
     def blocks(self, flags: int = 0) -> Iterator[bytes]:
         """All of it, as csrc/kps_tables.h describes."""
         if self._file:
@@ -163,22 +158,22 @@ class Table:
         """`file` has its blocks, and is this table's from now on. `token` tells it from others."""
         spec = self.spec
         self._define(spec, _new_id([token, spec.replicas]), seed, False, file)
-        self._file = file
+        self._file, self._writes, self.absence.is_behind = file, [], False
         if self._trains:
             self.serve()
 
     def prepare_to_train(self) -> None:
-        self._trains = True
+        self._trains = self.absence.is_behind = True
         self.serve()
 
     def serve(self) -> None:
         """Moves it from its file to the servers, unless another worker has."""
         if self._file:
-            spec, is_outside = self.spec, _is_outside()
-            if not is_outside:
+            spec, self.absence.is_behind = self.spec, True
+            if not is_outside():
                 surviving(functools.partial(self._fill, spec))
             self._file = None
-            self._define(spec, spec.id, spec.seed, not is_outside)
+            self._define(spec, spec.id, spec.seed, not is_outside())
 
     def _fill(self, spec: CTable) -> None:
         homes = tables.homes_of(spec)
@@ -212,8 +207,8 @@ class Table:
         return self._file.read(size)
 
     def _reachable(self) -> CTable:
-        if _is_outside() and not self._file:
-            raise ConfigError(_NOT_JOINED.partition(" Until")[0] % session.current().name)
+        if is_outside() and not self._file:
+            raise newcomers.cannot_read(self.label)
         self.read(np.zeros(0, "int64"))  # It says if the rows are in a job that has ended.
         return self.spec
 
@@ -252,12 +247,6 @@ def surviving(action: Callable[[], T]) -> T:
     return found.replay.run_alone(once) if found.replay and not is_tracing() else once()
 
 
-def serve_parts() -> None:
-    """On each worker, before a checkpoint may be asked of it."""
-    if session.current().id:
-        parts.take_chores()
-
-
 def warn_of_too_few_copies(table: Table) -> None:
     spec, speaks = table.spec, session.rank() == 0 and session.current().id
     if speaks and (copies := len(tables.homes_of(spec)[0])) < spec.replicas:
@@ -265,17 +254,6 @@ def warn_of_too_few_copies(table: Table) -> None:
             f"The table {table.label} has {copies} of its {spec.replicas} copies, since the job "
             "has no more servers."
         )
-
-
-def warn_if_outside() -> bool:
-    if outside := _is_outside():
-        session.warn_once(_NOT_JOINED % session.current().name)
-    return outside
-
-
-def _is_outside() -> bool:
-    found = session.current_if_any()
-    return bool(found and found.replay and not found.generation)
 
 
 def _new_id(kind: object) -> int:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from harness import models
 from harness.models import BACKEND, Together
-from harness.tables import KEYS, WIDTH, clicks, matrix, tower, wide_integers
+from harness.tables import KEYS, WIDTH, clicks, matrix, stored, tower, wide_integers
 from harness.tasks import KPS, script
 
 import kps
@@ -96,19 +96,15 @@ def test_keys_that_would_collide_on_their_way_in():
         table.to_embedding()
 
 
-def test_arrays_whose_keys_keras_would_round_or_cut(caplog):
+def test_arrays_whose_keys_keras_would_round_or_cut():
     keys = np.array([[1, 2, 2**40 + 5]])
     model = tower(ShardedEmbedding(KEYS, WIDTH), dtype="int32")
     model.compile("sgd", "mse")
     for use in (model, model.predict, lambda x: model.fit(x, np.ones((1, 1)))):
         with pytest.raises(ValueError, match=f"{2**40 + 5}, which Keras would cut to int32"):
             use(keys)
-    with wide_integers():
-        with pytest.raises(ValueError, match="would round those to float32"):
-            tower(ShardedEmbedding(None, WIDTH), dtype="int64").predict(keys.astype("float64"))
-        assert "is given int32" not in caplog.text
-        tower(ShardedEmbedding(None, WIDTH), dtype="int32")(keys % 9)
-    assert caplog.text.count("is given int32") == 1
+    with wide_integers(), pytest.raises(ValueError, match="would round those to float32"):
+        tower(ShardedEmbedding(None, WIDTH), dtype="int64").predict(keys.astype("float64"))
 
 
 def test_wide_keys_reach_the_table_in_a_direct_call_and_with_no_input():
@@ -119,15 +115,35 @@ def test_wide_keys_reach_the_table_in_a_direct_call_and_with_no_input():
             np.testing.assert_array_equal(keras.ops.convert_to_numpy(use(keys)), rows)
 
 
-def test_writes_that_may_drop_rows_are_warned_of(caplog):
-    table = ShardedEmbedding(10**6, 1, max_rows=20_000)
-    table.write_rows(range(18_000), np.ones((18_000, 1)))
-    assert table.count_rows() == 18_000 and not caplog.text
-    table.write_rows(range(20_000), np.ones((20_000, 1)))
-    assert table.count_rows() < 20_000 and "may have dropped rows" in caplog.text
+def test_write_that_would_lose_written_rows():
+    table = ShardedEmbedding(10**6, WIDTH, max_rows=20_000)
+    table.write_rows(range(18_000), np.ones((18_000, WIDTH)))
+    assert table.count_rows() == 18_000
+    with pytest.raises(kps.ConfigError, match="cannot keep all the rows that were written"):
+        table.write_rows(range(20_000), np.ones((20_000, WIDTH)))
+
+    # Rows that training has left unused make way, as they do for training.
+    model = tower(table := ShardedEmbedding(KEYS, WIDTH, max_rows=3))
+    model.compile("sgd", "mse")
+    model.train_on_batch(np.array([[1, 2, 3]]), np.ones(1))
+    table.write_rows([7, 8, 9], np.ones((3, WIDTH)))
+    assert sorted(stored(table)) == [7, 8, 9]
 
 
-def test_ways_to_keep_weights_that_would_leave_out_the_rows(tmp_path, caplog):
+def test_rows_that_the_roots_table_would_replace(pool):
+    def train(by_all):
+        spare = ShardedEmbedding(KEYS, WIDTH) if kps.rank() == 0 else None  # noqa: F841
+        model = tower(table := ShardedEmbedding(KEYS, WIDTH))
+        if by_all or kps.rank() == 1:
+            table.write_rows([5], np.ones((1, WIDTH)))
+        kps.broadcast_variables(model.variables)
+        return table.read_rows([5]).tolist()
+
+    assert pool.run(lambda: train(True)) == [[[1] * WIDTH]] * 2
+    pool.fail(lambda: train(False), kps.MismatchError, "Rank 1 has written rows")
+
+
+def test_ways_to_keep_weights_that_would_leave_out_the_rows(tmp_path):
     model = tower(ShardedEmbedding(KEYS, WIDTH))
     model.compile("sgd", "mse")
     stopper = keras.callbacks.EarlyStopping("loss", restore_best_weights=True)
@@ -137,12 +153,9 @@ def test_ways_to_keep_weights_that_would_leave_out_the_rows(tmp_path, caplog):
         model.save(tmp_path / "m.h5")
     with pytest.raises(ValueError, match="to_embedding"):
         model.export(tmp_path / "exported")
-    kps.log.logger.addHandler(caplog.handler)
-    try:
-        model.set_weights([weight + 1 for weight in model.get_weights()])
-    finally:
-        kps.log.logger.removeHandler(caplog.handler)
-    assert "set_weights leaves the rows" in caplog.text
+    with pytest.raises(ValueError, match="set_weights cannot set the rows"):
+        model.set_weights(model.get_weights())
+    model.layers[0].stand_in.assign_add(np.ones(model.layers[0].stand_in.shape, "float32"))
     with pytest.raises(Exception, match="only stands for the rows"):
         model.predict(clicks()[0], verbose=0)
 

@@ -110,7 +110,15 @@ running_epoch = Private("_epoch_iterator")
 dataset = Private("_distributed_dataset")
 all_batches = Private("_get_iterator", EpochIterator)
 async_train, async_test = Private("_async_train"), Private("_async_test")
+is_validation = Private("_use_cached_eval_dataset")  # An argument that fit gives to evaluate.
 wants_jit = Private("_jit_compile")
+
+# The objects through which Keras reads its data.
+ArrayAdapter = _imported("trainers.data_adapters", "ArrayDataAdapter")
+make_adapter = Private("get_data_adapter", _imported("trainers", "data_adapters"))
+numpy_batches, tf_batches = Private("get_numpy_iterator"), Private("get_tf_dataset")
+jax_batches, torch_batches = Private("get_jax_iterator"), Private("get_torch_dataloader")
+torch_loader_of = _imported("trainers.data_adapters.data_adapter_utils", "get_torch_dataloader")
 
 # State that is kept outside the variables, as in a step on JAX.
 stateless_scope = _imported("backend.common.stateless_scope", "get_stateless_scope")
@@ -142,6 +150,7 @@ rmsprop_momentums = Private("_momentums")
 scaled_apply = Private("_common_apply", _Scaler)
 
 # Layers.
+is_symbolic = _imported("backend.common.symbolic_scope", "in_symbolic_scope")
 flatten_layers = Private("_flatten_layers", keras.Layer)
 moments = Private("_moments", keras.layers.BatchNormalization)
 broadcast_shape = Private("_broadcast_shape")
@@ -208,3 +217,9 @@ def _thread_state() -> Any:
 def unstacked(batches: list[Any]) -> Any:
     """On JAX, what one call of several steps takes in place of a stack of batches."""
     return _imported("trainers.data_adapters.data_adapter_utils", "PartialBatchList")(batches)
+
+
+def stacked(batches: Iterator[Any], count: int, stack: Callable[..., Any]) -> Any:
+    """On JAX, yields what each call of `count` steps takes."""
+    utilities = "trainers.data_adapters.data_adapter_utils"
+    return _imported(utilities, "super_batch_iterator")(batches, count, stack)

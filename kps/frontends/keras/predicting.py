@@ -17,9 +17,11 @@ from kps.frontends import arrays, shards
 from kps.frontends.keras import internals, layer_state, outputs
 from kps.frontends.keras.backends import native
 from kps.frontends.keras.sharding import PyDatasetPart
+from kps.frontends.keras.tables import links
 from kps.frontends.optional import is_tf
 from kps.replica import sync
 from kps.runtime import encoding, session
+from kps.tables import newcomers
 
 _BATCH_SIZE = 32  # Keras's default.
 
@@ -94,13 +96,20 @@ def _all_shares(
 ) -> dict[int, _Share]:
     """An error on one worker is raised on all, so that a script can catch it and go on."""
     place = session.rank(), session.size()
+    if newcomers.is_outside() and links.tables_in(model):
+        # It cannot read the rows. If it is let in at this call, its share makes all begin again.
+        return _gathered(_Share((-1, -1), [], {}))
     try:
         own = _share(model, x, steps, options | ({"verbose": 0} if place[0] else {}))
     except Exception as error:
         failure = isinstance(error, ValueError), f"{type(error).__name__}: {error}"
         objects.survey("kps.predict", _Share(place, [], {}, failure))
         raise
-    shares = objects.survey("kps.predict", _Share(place, *own))
+    return _gathered(_Share(place, *own))
+
+
+def _gathered(own: _Share) -> dict[int, _Share]:
+    shares = objects.survey("kps.predict", own)
     for rank, share in shares.items():
         if share.failure:
             kind = ValueError if share.failure[0] else RuntimeError

@@ -38,8 +38,14 @@ Entry Bucket::take_oldest(Kind& kind) {
   }
 }
 
-void Bucket::evict_rows(std::vector<uint32_t>& freed) {
-  while (quota_ > 0 && rows_.count > quota_) freed.push_back(take_oldest(rows_).row());
+uint32_t Bucket::evict_rows(std::vector<uint32_t>& freed) {
+  uint32_t newest = 0;
+  while (quota_ > 0 && rows_.count > quota_) {
+    const Entry oldest = take_oldest(rows_);
+    freed.push_back(oldest.row());
+    newest = oldest.step;
+  }
+  return newest;
 }
 
 void Bucket::evict_counters(uint32_t step) {

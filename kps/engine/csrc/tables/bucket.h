@@ -17,8 +17,9 @@ class Bucket {
   uint64_t rows() const { return rows_.count; }
   // Gives an entry of `index` its new place and step.
   void set(Entry& entry, uint32_t place, uint32_t step);
-  // Both keep it within its quota. Evicted rows' numbers go to `freed`.
-  void evict_rows(std::vector<uint32_t>& freed);
+  // Both keep it within its quota. Evicted rows' numbers go to `freed`, and the result is the
+  // latest step among those rows, or 0.
+  uint32_t evict_rows(std::vector<uint32_t>& freed);
   void evict_counters(uint32_t step);
   void clear(std::vector<uint32_t>& freed);
 

@@ -50,6 +50,12 @@ struct Client::Call {
       return is_rounded(key) || (table.input_dim > 0 && uint64_t(key) >= uint64_t(table.input_dim));
     };
     const auto wrong = std::find_if(keys.begin(), keys.end(), is_wrong);
+    const int64_t lowest = key_bytes == 4 ? INT32_MIN : INT64_MIN;
+    if (picky && wrong != keys.end() && exact_below > 0 && *wrong == lowest) {
+      throw Failure(KPS_CONFIG, text("The table '", table.name, "' was given a float that is NaN, ",
+                                     "too large or no whole number.\n  Pass integers, with one of ",
+                                     "your choice where a key is missing."));
+    }
     if (picky && wrong != keys.end()) {
       throw Failure(KPS_CONFIG,
                     text("The table '", table.name, "' was given the key ", *wrong,

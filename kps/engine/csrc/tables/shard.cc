@@ -149,7 +149,11 @@ void Shard::write(Unpacker& in) {
     bucket.set(entry, entry.has_row() ? entry.place : new_row() + 1, step_ + 1);
     std::copy_n(rows + i * width, width, values_[entry.row()]);
   }
-  evict(step_ + 1);
+  if (!evict(step_ + 1)) return;
+  throw Failure(KPS_CONFIG,
+                text("The table '", table_.name, "' cannot keep all the rows that were ",
+                     "written to it, with max_rows=", table_.max_rows,
+                     ".\n  Give it a tenth more room than you write."));
 }
 
 void Shard::get(const kps_order& order, Packer& out) {
@@ -240,11 +244,13 @@ uint32_t Shard::new_row() {
   return row;
 }
 
-void Shard::evict(uint32_t step) {
+bool Shard::evict(uint32_t step) {
+  bool took_newest = false;
   for (size_t i = 0; table_.max_rows > 0 && i < buckets_.size(); ++i) {
-    buckets_[i].evict_rows(freed_);
+    took_newest |= buckets_[i].evict_rows(freed_) == step;
     buckets_[i].evict_counters(step);
   }
+  return took_newest;
 }
 
 }  // namespace kps

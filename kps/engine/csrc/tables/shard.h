@@ -52,7 +52,7 @@ class Shard {
   void apply(const kps_commit& commit);
   void make_room(uint64_t rows);
   uint32_t new_row();
-  void evict(uint32_t step);
+  bool evict(uint32_t step);  // Returns whether a row of that step was among those evicted.
 
   kps_table table_;
   std::vector<Bucket> buckets_;

@@ -1,90 +1,108 @@
-"""Keeps keys whole on their way into a model, where Keras would round or cut them in silence."""
+"""The points at which data enters a model that has a table, and what is checked there."""
 
+import functools
+import threading
 from typing import Any
 
 import keras
 import numpy as np
 
 from kps.frontends.keras import hooks, internals
-from kps.frontends.keras.tables import links
+from kps.frontends.keras.tables import batches, keys, links, models
+from kps.frontends.keras.tables.keys import has_int64, is_array
 
 _TAKE_DATA = ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch")
-_ROUNDED = (
-    "The input %s takes integers, but is given float64 values of up to %d. Keras would round those "
-    "to float32, so different keys would get the same row.\n  Pass an array of integers."
-)
-_CUT = (
-    "This model is given the integer %d, which Keras would cut to %s, so different keys would get "
-    'the same row.\n  Use keras.Input(shape, dtype="int64"). On JAX and torch, also call '
-    'keras.config.set_x64_mode("explicit_x64") first.'
-)
+# `model` is the one whose data is being checked by value. `in_method` says by one of `_TAKE_DATA`.
+_thread = threading.local()
 
 
 def install() -> None:
     hooks.patch(keras.Layer, "__call__", _call)
+    hooks.patch(keras.Model, "stateless_call", _stateless_call)
     for name in _TAKE_DATA:
-        hooks.patch(keras.Model, name, _with_data)
+        hooks.patch(keras.Model, name, functools.partial(_with_data, name))
+    internals.make_adapter.patch(_make_adapter)
 
 
-def has_int64() -> bool:
-    return internals.BACKEND == "tensorflow" or keras.config.x64_mode() != "off"
+def are_checked() -> bool:
+    """Whether the values that entered the model that is running were checked."""
+    return getattr(_thread, "model", None) is not None
 
 
-def _with_data(plain: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    if links.tables_in(model):
-        _check(model, args[0] if args else kwargs.get("x"))
-    return plain(model, *args, **kwargs)
+def are_from_script() -> bool:
+    """Whether the script itself is calling the model, and not `fit` or one of its kin."""
+    return not getattr(_thread, "in_method", False) and not internals.is_symbolic()
+
+
+def _with_data(name: str, plain: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    if not (tables := links.tables_in(model)):
+        return plain(model, *args, **kwargs)
+    keys.check(model, args[0] if args else kwargs.get("x"))
+    if name != "fit" and not (name == "evaluate" and models.is_merged(kwargs)):
+        for table in tables:
+            table.before_read()
+    with hooks.replaced(_thread, "model", model), hooks.replaced(_thread, "in_method", True):
+        return plain(model, *args, **kwargs)
+
+
+def _make_adapter(plain: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+    adapter = plain(x, *args, **kwargs)
+    if getattr(_thread, "in_method", False) and adapter is not x:
+        batches.watch(_thread.model, x, adapter)
+    return adapter
 
 
 def _call(plain: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
     if isinstance(layer, keras.Sequential) and not layer.built and args:
         _add_integer_input(layer, args[0])
-    if args and any(map(_is_array, keras.tree.flatten(args[0]))) and links.tables_in(layer):
-        _check(layer, args[0])
-        if internals.BACKEND == "jax" and has_int64():  # It keeps 64 bits only if they are named.
-            args = keras.tree.map_structure(_widened, args[0]), *args[1:]
-    return plain(layer, *args, **kwargs)
+    leaves = keras.tree.flatten(args[0]) if args else []
+    has_arrays = any(map(is_array, leaves))
+    is_entry = has_arrays or isinstance(layer, keras.Model) or links.table_of(layer)
+    if not (leaves and is_entry and links.tables_in(layer)):
+        return plain(layer, *args, **kwargs)
+    _check_call(layer, args[0])
+    if has_arrays and internals.BACKEND == "jax" and has_int64():
+        args = keras.tree.map_structure(_widened, args[0]), *args[1:]
+    if are_checked() or not all(map(keys.has_values, leaves)):
+        return plain(layer, *args, **kwargs)
+    with hooks.replaced(_thread, "model", layer):
+        return plain(layer, *args, **kwargs)
+
+
+def _stateless_call(plain: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    if len(args) > 2 and links.tables_in(model):
+        _check_call(model, args[2])
+    return plain(model, *args, **kwargs)
+
+
+def _check_call(layer: Any, x: Any) -> None:
+    checked = getattr(_thread, "model", None)
+    if checked is layer and not any(map(is_array, keras.tree.flatten(x))):
+        return  # This is a batch of the data that was checked.
+    keys.check(layer, x)
+    if internals.BACKEND == "jax" and checked is None:  # jax.jit cuts arrays of int64.
+        for each in keys.to_integers(layer, x):
+            is_traced = not keys.has_values(each.leaf) and not internals.is_symbolic()
+            if each.given == "int32" and is_traced and not isinstance(each.leaf, keras.KerasTensor):
+                keys.refuse_unseen(layer, each, 2**31)
 
 
 def _add_integer_input(model: Any, x: Any) -> None:
     """Keras would make one of floats."""
     layers = list(model.layers)
-    is_dense = _is_array(x) or keras.ops.is_tensor(x) or isinstance(x, keras.KerasTensor)
+    is_dense = is_array(x) or keras.ops.is_tensor(x) or isinstance(x, keras.KerasTensor)
     is_dense = is_dense and hasattr(x, "dtype") and not hasattr(x, "flat_values")
     if not (layers and links.table_of(layers[0]) and is_dense and "int" in str(x.dtype)):
         return
     for _ in layers:
         model.pop(rebuild=False)
-    keys = keras.Input(tuple(x.shape[1:]), dtype="int64" if has_int64() else "int32")
-    for layer in (keys, *layers):
+    entry = keras.Input(tuple(x.shape[1:]), dtype="int64" if has_int64() else "int32")
+    for layer in (entry, *layers):
         model.add(layer, rebuild=layer is layers[-1])
 
 
-def _check(model: Any, x: Any) -> None:
-    inputs, leaves = list(getattr(model, "inputs", None) or ()), keras.tree.flatten(x)
-    if isinstance(x, dict) and inputs and all(each.name in x for each in inputs):
-        leaves = [x[each.name] for each in inputs]
-    targets = inputs if len(inputs) == len(leaves) else [None] * len(leaves)
-    for leaf, target in zip(leaves, targets, strict=True):
-        if not _is_array(leaf) or not (values := np.asarray(leaf)).size:
-            continue
-        wanted = target.dtype if target is not None and "int" in target.dtype else ""
-        if wanted and values.dtype == "float64" and (peak := np.abs(values).max()) >= 2**24:
-            raise ValueError(_ROUNDED % (repr(target.name), min(peak, 2**63)))
-        if not has_int64() and wanted in ("", "int64"):
-            wanted = "int32"
-        if values.dtype.kind in "iu" and wanted and np.dtype(wanted).itemsize < values.itemsize:
-            limits = np.iinfo(wanted)
-            for end in (int(values.min()), int(values.max())):
-                if not limits.min <= end <= limits.max:
-                    raise ValueError(_CUT % (end, wanted))
-
-
-def _is_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray) or hasattr(value, "to_numpy")
-
-
 def _widened(value: Any) -> Any:
-    if not _is_array(value) or np.asarray(value).dtype not in ("int64", "uint64"):
+    """JAX keeps 64 bits only if they are named."""
+    if not is_array(value) or np.asarray(value).dtype not in ("int64", "uint64"):
         return value
     return keras.ops.convert_to_tensor(np.asarray(value).view("int64"), "int64")

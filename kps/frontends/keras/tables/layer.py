@@ -18,21 +18,16 @@ from kps.frontends.keras import hooks, internals
 from kps.frontends.keras.backends import native
 from kps.frontends.keras.optimizer import innermost
 from kps.frontends.keras.tables import first_values, inputs, models, prefetching, rules, saving
-from kps.frontends.keras.tables.inputs import has_int64
+from kps.frontends.keras.tables.keys import EXACT_BELOW, USE_INT64, has_int64
 from kps.frontends.keras.tables.links import KerasTable, backend
 from kps.frontends.optional import is_tf
 from kps.runtime import encoding
 from kps.tables.calls import Keys
 
 _MOST_COUNT, _MOST_REPLICAS, _MOST_WIDTH = 2**30, 8, 2**20
-_EXACT_BELOW = {"float16": 2**11, "bfloat16": 2**8, "float32": 2**24, "float64": 2**53}
 _NARROW = (
-    "The table %s takes 64-bit keys, but is given int32. If they were wider before, they have been "
-    'cut, and some share a row. Use keras.Input(shape, dtype="int64").'
-)
-_FULL = (
-    "The table %s is full or nearly so, with max_rows=%d, so write_rows may have dropped rows, "
-    "also some that it has just written. Leave it a tenth more room than you write."
+    "The table %s takes 64-bit keys, but is given int32 in a trace, where kps cannot see whether "
+    f"they have been cut.\n  {USE_INT64}"
 )
 _WHOLE_TABLE = {
     "embeddings_regularizer": "Penalise the rows that are looked up, with activity_regularizer.",
@@ -123,9 +118,12 @@ class ShardedEmbedding(keras.layers.Layer):
         dtype = keras.backend.standardize_dtype(inputs.dtype)
         self._check_keys(dtype)
         wanted = "int64" if dtype != "int32" and has_int64() else "int32"
+        if dtype in EXACT_BELOW:  # The engine refuses the lowest integer, and says why.
+            is_whole = ops.equal(inputs, ops.floor(inputs))
+            inputs = ops.where(is_whole, inputs, ops.cast(-np.inf, dtype))
         vector = ops.reshape(ops.cast(inputs, wanted), (-1,))
         itemsize = native.backend.spec(vector).itemsize
-        keys = Keys(self._table.handle, vector, itemsize, _EXACT_BELOW.get(dtype, 0))
+        keys = Keys(self._table.handle, vector, itemsize, EXACT_BELOW.get(dtype, 0))
         rows = prefetching.rows_for(keys, self.output_dim, ops.convert_to_tensor(self.stand_in))
         shaped = ops.reshape(rows, (*ops.shape(inputs), self.output_dim))
         return ops.cast(shaped, self.compute_dtype)
@@ -151,6 +149,9 @@ class ShardedEmbedding(keras.layers.Layer):
         """Sets the rows of these keys, for all workers, whatever `min_count` is.
 
         Any worker may call it alone. The others see the rows after their next collective with it.
+
+        Raises:
+            ConfigError: The rows that were written since the last update do not fit `max_rows`.
         """
         checked, values = self._checked(keys), _array(rows)
         if values.shape != (*checked.shape, self.output_dim) or values.dtype.kind in "OSUc":
@@ -159,8 +160,6 @@ class ShardedEmbedding(keras.layers.Layer):
                 f"{(*checked.shape, self.output_dim)}, but are {values.dtype} {values.shape}."
             )
         self._table.write(checked.ravel(), values.reshape(-1, self.output_dim))
-        if self.max_rows and self._table.is_nearly_full():
-            self._table.warn_once(_FULL % (self._table.label, self.max_rows))
 
     def iter_rows(self, batch_size: int = 65536) -> Iterator[tuple[Array, Array]]:
         """All keys that have a row, and those rows, in batches and in no particular order."""
@@ -265,8 +264,10 @@ class ShardedEmbedding(keras.layers.Layer):
                 f"The table {self._table.label} takes integers, but is given strings. Put a "
                 "keras.layers.Hashing or StringLookup before it."
             )
-        if dtype == "int32" and (self.input_dim or 2**63) > 2**31:
-            self._table.warn_once(_NARROW % self._table.label)
+        if inputs.are_from_script():
+            self._table.before_read()
+            if dtype == "int32" and self._table.key_count > 2**31 and not inputs.are_checked():
+                raise ValueError(_NARROW % self._table.label)
 
     def _checked(self, keys: Any) -> Array:
         given = _array(keys)

@@ -3,17 +3,17 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import keras
 
 from kps.errors import ConfigError
-from kps.frontends.keras import hooks
+from kps.frontends.keras import hooks, internals
 from kps.frontends.keras.backends import native
 from kps.frontends.keras.optimizer import innermost
 from kps.frontends.keras.replica import has_plain_step
 from kps.frontends.keras.tables import links, rules, updates
-from kps.log import logger
 from kps.ops.checkers import checked_by_caller
 from kps.runtime import session
 from kps.tables import table as tables
@@ -45,7 +45,26 @@ def _fit(plain: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         updates.refuse_accumulation(optimizer, model.trainable_weights)
         for table in links.tables_among(model.trainable_weights):
             rules.rule_of(table.optimizer or optimizer, table.label)
-    return plain(model, *args, **kwargs)
+    history = plain(model, *args, **kwargs)
+    if links.tables_in(model):
+        _await_last_step(model)
+    return history
+
+
+def _await_last_step(model: Any) -> None:
+    """JAX runs it in the background, and reports its error only when one of its results is read."""
+    for variable in [*filter(links.table_of, model.weights), *model.metrics_variables[:1]]:
+        variable.numpy()
+
+
+def is_merged(options: dict[str, Any]) -> bool:
+    """Whether an `evaluate` with these arguments gives a newcomer the other workers' results."""
+    given = options.get("callbacks") or []
+    listed = list(
+        _all_in(given if hasattr(given, "callbacks") else SimpleNamespace(callbacks=given))
+    )
+    is_validation = internals.is_validation.name in options
+    return is_validation or any(getattr(each, "merges_metrics", False) for each in listed)
 
 
 def _outlasting_losses(plain: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -53,7 +72,6 @@ def _outlasting_losses(plain: Any, model: Any, *args: Any, **kwargs: Any) -> Any
     if not links.tables_in(model):
         return plain(model, *args, **kwargs)
     job = session.current_if_any()
-    tables.warn_if_outside()
     can_repeat = not isinstance(args[0] if args else kwargs.get("x"), Iterator)
     while True:
         tables.flush()
@@ -64,6 +82,7 @@ def _outlasting_losses(plain: Any, model: Any, *args: Any, **kwargs: Any) -> Any
             if job and job.replay and can_repeat:
                 stack.enter_context(checked_by_caller())
             result = plain(model, *args, **kwargs)
+            _await_last_step(model)
             if not tables.flush() or not job:
                 return result
         tables.surviving(job.check)
@@ -86,11 +105,10 @@ def _refuse(model: Any, what: str, fix: str) -> None:
 
 
 def _set_weights(plain: Any, model: Any, weights: Any) -> None:
-    for table in links.tables_in(model)[:1]:
-        logger.warning(
-            "set_weights leaves the rows of the table %s as they are, and get_weights does not "
-            "give them. Use save_weights and load_weights, or iter_rows and write_rows.",
-            table.label,
+    for table in links.tables_in(model):
+        raise ValueError(
+            f"set_weights cannot set the rows of the table {table.label}, which get_weights does "
+            "not give.\n  Use save_weights and load_weights, or set the weights of each layer."
         )
     plain(model, weights)
 
