@@ -2,8 +2,10 @@
 
 import contextlib
 import fcntl
+import grp
 import hashlib
 import os
+import pwd
 import stat
 import tempfile
 import threading
@@ -19,26 +21,33 @@ BUILD_SECONDS = 900.0
 def cached(directory: Path, name: str, build: Callable[[Path], None]) -> Path:
     """Returns the library `name`, after calling `build` with a path if no intact copy exists."""
     spare = Path(tempfile.gettempdir()) / f"kps-{os.getuid()}"
-    if _intact(directory / name):
-        return directory / name
     try:
-        return _fill(directory, name, build)
+        return _fill(directory.resolve(), name, build)
     except OSError as error:
-        problem = f"The op cache {directory} cannot be written ({error.strerror})"
+        problem = f"The op cache {directory} cannot be used ({error.strerror})"
     try:
-        _make_private(spare)
-        logger.warning("%s, so %s is used. Set KPS_CACHE_DIR to choose.", problem, spare)
-        return _fill(spare, name, build)
+        spare.mkdir(mode=0o700, exist_ok=True)
+        library = _fill(spare.resolve(), name, build)
     except OSError as error:
         raise ConfigError(
-            f"{problem}, nor can {spare} ({error.strerror}).\n"
-            "  Set KPS_CACHE_DIR to a writable directory, or run `kps build` when making the image."
+            f"{problem}, nor can {spare} ({error.strerror}).\n  Set KPS_CACHE_DIR to a directory "
+            "that only you can write to, or run `kps build` when making the image."
         ) from None
+    logger.warning("%s, so %s is used. Set KPS_CACHE_DIR to choose.", problem, spare)
+    return library
 
 
 def _fill(directory: Path, name: str, build: Callable[[Path], None]) -> Path:
     library = directory / name
-    directory.mkdir(parents=True, exist_ok=True)
+    for folder in (*reversed(directory.parents), directory):
+        if not folder.exists():
+            folder.mkdir(mode=0o755, exist_ok=True)
+        # In a sticky directory, such as /tmp, others cannot replace what is ours.
+        _require_private(folder, sticky_will_do=folder != directory)
+    if library.exists():
+        _require_private(library)
+    if _intact(library):
+        return library
     with _locked(library.with_suffix(".lock")):
         if _intact(library):
             return library
@@ -47,6 +56,7 @@ def _fill(directory: Path, name: str, build: Callable[[Path], None]) -> Path:
         with tempfile.TemporaryDirectory(dir=directory, prefix="building-") as scratch:
             fresh = Path(scratch) / name
             build(fresh)
+            fresh.chmod(0o755)
             _checksum_file(library).write_text(_checksum(fresh))
             fresh.replace(library)
     return library
@@ -68,12 +78,22 @@ def _checksum_file(library: Path) -> Path:
     return library.with_suffix(".sha256")
 
 
-def _make_private(directory: Path) -> None:
-    # Code is loaded from here, so no other user may have a hand in it.
-    directory.mkdir(mode=0o700, exist_ok=True)
-    status = directory.lstat()
-    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o022:
-        raise PermissionError(0, "others can write to it")
+def _require_private(path: Path, sticky_will_do: bool = False) -> None:
+    """Code is loaded from the cache, so no user but this one and root may have a hand in it."""
+    status = path.lstat()
+    others = stat.S_IWOTH | (0 if _is_own_group(status.st_gid) else stat.S_IWGRP)
+    is_open = status.st_mode & others and not (sticky_will_do and status.st_mode & stat.S_ISVTX)
+    if is_open or status.st_uid not in (0, os.getuid()):
+        raise PermissionError(0, f"others can write to {path}")
+
+
+def _is_own_group(gid: int) -> bool:
+    """Many systems give each user a group of that name, and let it write to the user's files."""
+    try:
+        group, user = grp.getgrgid(gid), pwd.getpwuid(os.getuid())
+    except KeyError:
+        return False
+    return group.gr_name == user.pw_name and set(group.gr_mem) <= {user.pw_name}
 
 
 @contextlib.contextmanager

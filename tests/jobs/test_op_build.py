@@ -64,8 +64,24 @@ def test_cache_that_cannot_be_written(monkeypatch, tmp_path, capsys):
     assert library.parent.parent == tmp_path and "KPS_CACHE_DIR" in capsys.readouterr().err
 
     library.parent.chmod(0o777)
-    with pytest.raises(kps.ConfigError, match=r"others can write to it.*\n.*KPS_CACHE_DIR"):
+    with pytest.raises(kps.ConfigError, match=r"others can write to .*\n.*KPS_CACHE_DIR"):
         cache.cached(unwritable, "ops.so", write)
+
+
+@pytest.mark.parametrize("part", ["above/cache/ops.so", "above/cache", "above"])
+@pytest.mark.parametrize("opening", ["mode", "group", "owner"])
+def test_nothing_is_loaded_that_another_user_could_have_written(
+    monkeypatch, tmp_path, need, part, opening
+):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    shared, path = tmp_path / "above" / "cache", tmp_path / part
+    planted = cache.cached(shared, "ops.so", lambda path: path.write_bytes(b"planted"))
+    assert cache.cached(shared, "ops.so", write) == planted
+    if opening != "mode":
+        need(not os.geteuid(), "root")
+        os.chown(path, *((12345, -1) if opening == "owner" else (-1, 12345)))
+    path.chmod({"mode": 0o757, "group": 0o775, "owner": 0o755}[opening])
+    assert cache.cached(shared, "ops.so", write).read_bytes() == b"library"
 
 
 def test_wait_for_another_builder_has_a_deadline(monkeypatch, tmp_path):
