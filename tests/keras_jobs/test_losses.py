@@ -106,6 +106,39 @@ def test_loss_that_is_not_reduced(pool, beside):
     check(pool, train)
 
 
+class AddsInOddSteps(layers.Layer):
+    def call(self, x, training=False):
+        self._steps = getattr(self, "_steps", 0) + bool(training)
+        if self._steps % 2:
+            self.add_loss(keras.ops.mean(x))
+        return x
+
+
+def test_steps_whose_terms_differ_are_refused(pool):
+    def train():
+        model = mlp(0, AddsInOddSteps())
+        model.compile(kps.DistributedOptimizer("sgd"), "mse", run_eagerly=True)
+        Together().fit(model, *data(32))
+
+    pool.fail(train, kps.ConfigError, "differ in their loss terms")
+
+
+def test_loss_that_is_not_reduced_is_refused_in_a_custom_step(pool):
+    class OwnStep(keras.Sequential):
+        def train_step(self, batch):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(self.compute_loss(*batch, self(batch[0])))
+            self.optimizer.apply(tape.gradient(loss, self.trainable_weights))
+            return {"loss": loss}
+
+    def train():
+        model = OwnStep([keras.Input((6,)), layers.Dense(1)])
+        model.compile(kps.DistributedOptimizer("sgd"), losses.MeanSquaredError(reduction=None))
+        Together().fit(model, *data(32))
+
+    pool.fail(train, kps.ConfigError, "Give the loss a reduction")
+
+
 def test_class_weights_and_arrays_with_a_short_last_batch(pool):
     def train(side):
         model, (x, y) = mlp(side.rank), data(19)

@@ -15,6 +15,7 @@ from kps.collectives import arrays
 from kps.collectives.request import Tensor
 from kps.engine.arrays import Array
 from kps.engine.library import Op
+from kps.errors import ConfigError
 from kps.frontends.keras import internals, merge_rules
 from kps.frontends.keras.backends import Rows, native
 from kps.frontends.keras.replica import KerasReplica, has_plain_step
@@ -26,8 +27,9 @@ _MOST_CALLS = 8  # Of `compute_loss`, in one step.
 # term come its count, its factor in the loss, and its value.
 _ROWS, _LENGTH, _LOSS, _TERMS = range(4)
 _IRREGULAR = (
-    "The steps or the workers differ in their loss terms, so the logged loss is a mean of the "
-    "workers' own, and not that of their joined batches."
+    "The steps or the workers differ in their loss terms, or a step calls compute_loss more than "
+    f"{_MOST_CALLS} times. So kps cannot join the workers' losses into that of one process.\n  "
+    "Make the same calls of add_loss in every step, with zero for a term that does not apply."
 )
 
 
@@ -136,8 +138,8 @@ class LossLog:
         count = max(rows for rows, _ in shapes.values())
         widths = {width for _, width in shapes.values() if width}
         if len(widths) > 1 or -1 in widths:
-            session.warn_once(_IRREGULAR)
-        if len(widths) != 1 or -1 in widths or not count:
+            raise session.current().fail(ConfigError(_IRREGULAR))
+        if not widths or not count:
             return []
         own = np.concatenate([np.zeros((0, widths.pop())), *self._rows])
         sums = np.pad(_additive(own), [(0, count - len(own)), (0, 0)])

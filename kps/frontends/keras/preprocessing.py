@@ -4,7 +4,6 @@ The root's state cannot be taken there, since the data may have been through the
 """
 
 import gc
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,16 +11,12 @@ import keras
 
 from kps.errors import MismatchError
 from kps.frontends.keras import internals, layer_state
-from kps.frontends.optional import is_tf
-from kps.frontends.tensorflow import datasets
-from kps.log import logger
 from kps.runtime import session
 
 _KINDS = (*layer_state.LOOKUPS, keras.layers.Discretization, keras.layers.Normalization)
-_DIFFERS = "Rank %d and rank %d differ in the %s, which is outside the model%s.\n  %s"
+_DIFFERS = "Rank %d and rank %d differ in the %s, which is outside the model.\n  %s"
 
 Digests = dict[str, list[str]]
-_named: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class Outsiders:
@@ -40,20 +35,12 @@ class Outsiders:
             found.setdefault(type(layer).__name__, []).append(_digest(layer))
         return found
 
-    def check(self, wanted: Digests, root: int, data: Any) -> None:
-        """A vocabulary that `data` uses is refused. Others may be meant, and get a warning."""
+    def check(self, wanted: Digests, root: int) -> None:
         for layer in self._layers:
             kind, piece = type(layer).__name__, _piece(layer)
-            if kind not in wanted or _digest(layer) in wanted[kind]:
-                continue
-            is_news = layer not in _named
-            _named.add(layer)
-            difference = (session.rank(), root, piece.name)
-            if isinstance(layer, layer_state.LOOKUPS) and _is_used_by(data, layer):
-                problem = _DIFFERS % (*difference, ", in its dataset", piece.advice)
+            if kind in wanted and _digest(layer) not in wanted[kind]:
+                problem = _DIFFERS % (session.rank(), root, piece.name, piece.advice)
                 raise session.current().fail(MismatchError(problem))
-            if is_news:
-                logger.warning(_DIFFERS, *difference, ", so each keeps its own", piece.advice)
 
 
 class _Statistics:
@@ -85,9 +72,3 @@ def _piece(layer: Any) -> Any:
 
 def _digest(layer: Any) -> str:
     return layer_state.digest(_piece(layer))
-
-
-def _is_used_by(data: Any, layer: Any) -> bool:
-    table = layer_state.lookup_of(layer).lookup_table
-    captured = datasets.captured_by(data) if is_tf(data, "data.Dataset") else ()
-    return any(tensor is table.resource_handle for tensor in captured)

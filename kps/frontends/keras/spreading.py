@@ -75,7 +75,7 @@ def spread_layer_state(model: Any, root: int, name: str = "", data: Any = None) 
     agreement.adopt_all(tables, {rank: t.tables for rank, t in reports.items()}, root, name)
     wanted = reports[root].digests
     if outsiders:
-        outsiders.check(reports[root].outside, root, data)
+        outsiders.check(reports[root].outside, root)
     if all(
         theirs.is_known for theirs in reports.values()
     ):  # They may now hold a worker's own notes.
@@ -110,8 +110,9 @@ _Attribute = layer_state.Attribute
 
 def _take(piece: layer_state.Piece, value: Any, root: int, was_set: bool) -> None:
     difference = f"Rank {session.rank()} and rank {root} differ in the {piece.name}"
-    if isinstance(piece, _Attribute) and piece.is_number:  # It may be meant, as a rate by rank is.
-        return session.warn_once(f"{difference}, and each keeps its own. {piece.advice}")
+    if isinstance(piece, _Attribute) and piece.is_number:
+        # The root's is not taken, since the layer may have used its own already.
+        raise session.current().fail(MismatchError(f"{difference}.\n  {piece.advice}"))
     try:
         if value is None:
             raise ValueError("the root has none to give")

@@ -22,6 +22,7 @@ from kps.collectives.backend import not_rewritten
 from kps.collectives.gradients import Options
 from kps.collectives.request import IN_FULL, Request, Tensor
 from kps.engine.library import Op
+from kps.errors import ConfigError
 from kps.frontends.keras import hooks, internals
 from kps.frontends.keras.backends import native
 from kps.frontends.keras.loss_log import LossLog
@@ -37,8 +38,8 @@ _UNKNOWN = (
     "over a count are exact. So is a statistic of the whole batch, with inputs from kps.allgather."
 )
 _UNREDUCED = (
-    "compute_loss gave a custom step values that are not reduced, so their gradients are averaged "
-    "over the workers with equal weights. To weigh unequal batches, give the loss a reduction."
+    "compute_loss gave a custom step values that are not reduced, so kps cannot tell how much each "
+    'worker should count.\n  Give the loss a reduction, such as "sum_over_batch_size" or "sum".'
 )
 _thread = threading.local()
 backend = native.backend
@@ -192,7 +193,7 @@ class Weighing:
         if size is not None:
             call.size, call.is_weighed = size, self._in_plain_step
             if self.taker.options and not call.is_weighed:
-                session.warn_once(_UNREDUCED)
+                raise session.current().fail(ConfigError(_UNREDUCED))
         if (count := self._only_count(call)) is not None and self._distributor:
             self._distributor.count, call.is_weighed = count, False
         return total

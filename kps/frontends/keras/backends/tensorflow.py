@@ -11,6 +11,7 @@ from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from kps.collectives.request import Tensor
 from kps.engine.arrays import Array
+from kps.errors import ConfigError
 from kps.frontends.keras import hooks, internals
 from kps.frontends.tensorflow import iterators, missing, reductions
 from kps.ops.tensorflow import backend as backend
@@ -27,9 +28,9 @@ Analysis, signature, filled, gpu_check = (
     check,
 )
 _ASSIGNS_IN_BUILD = (
-    "%s sets its state when it is built, but Keras builds it in a trace that never runs. So that "
-    "state is lost, as it is in one process. Call optimizer.build(model.trainable_weights) before "
-    "fit."
+    "%s sets its state when it is built, but Keras builds it in a trace that never runs, so that "
+    "state would be lost.\n  Build the model, and call optimizer.build(model.trainable_weights) "
+    "before fit."
 )
 
 
@@ -157,7 +158,7 @@ def watch_build(optimizer: Any) -> None:
         plain(*args, **kwargs)
         added = graph.get_operations()[known:] if tf.inside_function() else ()
         if any(op.type.startswith("Assign") for op in added) and session.has_peers():
-            session.warn_once(_ASSIGNS_IN_BUILD % type(optimizer).__name__)
+            raise session.current().fail(ConfigError(_ASSIGNS_IN_BUILD % type(optimizer).__name__))
 
     vars(optimizer)["build"] = functools.partial(watched, optimizer.build)
 
