@@ -21,6 +21,7 @@ from kps.replica import sync
 from kps.replica.interface import BestWeights, Callbacks, Logs, Replica, Variable
 from kps.runtime import encoding, session
 from kps.storage import parts
+from kps.tables.table import surviving
 
 
 class WeightsFile(Protocol):
@@ -153,7 +154,7 @@ class Backup:
             if replica.tables():
                 self._writer.finish()  # The write under way removes all unfinished checkpoints.
                 self._make_room()
-                record, inherited = self._parts.save(name)
+                record, inherited = surviving(lambda: self._parts.save(name))
                 manifest = manifest._replace(tables=record)
             self._writer.start(functools.partial(self._write, name, manifest, contents, inherited))
         except Exception as error:  # A layer may save itself in its own way.

@@ -25,6 +25,7 @@ class Writer:
 
     Attributes:
         saved: The name of the last checkpoint that it has written.
+        owner: The thread that runs `fit`.
     """
 
     def __init__(self, directory: CheckpointDirectory) -> None:
@@ -33,7 +34,7 @@ class Writer:
         self._job, self._directory = session.current(), directory
         self._patience = self._job.settings.stall_timeout
         self.claim = claim.Claim(directory.storage, directory.location, self._job.id)
-        self.saved = ""
+        self.saved, self.owner = "", threading.current_thread()
         self._writes: list[Callable[[], str]] = []
         self._began, self._has_failed_job = 0.0, False
         self._failures: list[str] = []  # Since the last save that succeeded.
@@ -132,10 +133,13 @@ def brief(error: object) -> str:
 
 def _close_all() -> None:
     for writer in list(_open.values()):
-        writer.close()
+        # A thread that is still training closes its own writer.
+        if writer.owner is threading.main_thread() or not writer.owner.is_alive():
+            writer.close()
 
 
 # An `atexit` handler would come too late: Python stops its thread pools before it runs those, and
 # the clients of object stores resolve host names in one.
-threading._register_atexit(_close_all)  # type: ignore[attr-defined]
+with contextlib.suppress(RuntimeError):  # The main thread has ended already.
+    threading._register_atexit(_close_all)  # type: ignore[attr-defined]
 os.register_at_fork(after_in_child=_open.clear)

@@ -6,13 +6,14 @@ from types import CodeType
 from typing import NamedTuple, NoReturn
 
 from kps.engine.library import State
-from kps.errors import DeadlineError, TerminatedError
+from kps.errors import DeadlineError, PeerLostError, TerminatedError
 from kps.log import logger
 from kps.runtime import encoding, session
 from kps.runtime.signals import TERMINATED_STATUS
 
 # Rank 0 may wait for the write under way, for the tables and for its own write.
 _WAITS_FOR_WRITES = 3
+UNSAVED = "Stopping on a SIGTERM, without a checkpoint of this step. "
 
 
 @encoding.message
@@ -51,13 +52,25 @@ class Preemption:
         """
         job = self._job
         if job.rank == 0:
-            logger.info("%s", job.fail(TerminatedError(f"Stopping on a SIGTERM. Saved {save()}.")))
+            try:
+                path = save()
+            except SystemExit:  # A task was lost meanwhile, and too few were left to regroup.
+                raise PeerLostError(
+                    f"{UNSAVED}A task has left before its tables were saved."
+                ) from None
+            logger.info("%s", job.fail(TerminatedError(f"Stopping on a SIGTERM. Saved {path}.")))
             raise SystemExit(TERMINATED_STATUS)
         # This is no exchange, which would make the workers regroup if rank 0 were killed.
         deadline = time.monotonic() + _WAITS_FOR_WRITES * job.settings.stall_timeout
         while not job.engine.reaches(State.CLOSED) and time.monotonic() < deadline:
             pass
-        job.check()
+        try:
+            job.check()
+        except PeerLostError:
+            # Here any task may leave on a SIGTERM, so only rank 0's status tells how the save went.
+            if job.presence:
+                raise SystemExit(TERMINATED_STATUS) from None
+            raise
         raise job.fail(
             DeadlineError(
                 f"{job.name} is stopping on a SIGTERM, but rank 0 has not saved a checkpoint. "

@@ -10,7 +10,7 @@ from types import CodeType
 from typing import Any, NamedTuple, TypeVar
 
 from kps.checkpoint.backup import Backup, Resumption
-from kps.elastic.preemption import Preemption, Wish
+from kps.elastic.preemption import UNSAVED, Preemption, Wish
 from kps.elastic.recovery import Recovery
 from kps.engine.library import Absence
 from kps.local import host
@@ -390,9 +390,7 @@ class FitProtocol:
     def _halt_if_agreed(self, wishes: list[Wish], epoch: int, step: int) -> None:
         def save(backup: Backup) -> str:
             backup.save(epoch, step, self._loop.length, self._logs)
-            return backup.finish_saving(
-                "Stopping on a SIGTERM, without a checkpoint of this step. "
-            )
+            return backup.finish_saving(UNSAVED)
 
         if preemption := self._preemption:
             if wishes:

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from harness.elastic import await_checkpoints, said
 from harness.numpy_fit import Model, batches, one_process
-from harness.tasks import ROOT, script, until
+from harness.tasks import PYTHON, ROOT, script, until
 
 import kps
 from kps.engine.tables import CTable
@@ -147,6 +147,13 @@ def test_write_to_s3_in_flight_at_an_error_is_finished_and_the_claim_holds_there
     assert "Cannot save" not in first.fails("The script has a bug")
     keys = [each["Key"] for each in client.list_objects(Bucket="runs")["Contents"]]
     assert [key.split("-")[1] for key in keys] == ["000000002"] * 2 + ["000000004"] * 2
+
+    # This is how a checkpoint takes over the rows of another.
+    name, copy = keys[0].removeprefix("backup/"), "next/copy"
+    code = f"from kps.storage.directory import *; open_storage({url!r}).duplicate{name, copy}"
+    site.start([*PYTHON, "-c", code], **env).succeeds()
+    read = (client.get_object(Bucket="runs", Key=f"backup/{key}")["Body"] for key in (name, copy))
+    assert len({body.read() for body in read}) == 1
 
 
 def test_second_job_is_refused_until_the_first_is_dead(site, tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 
 import kps
 
@@ -11,6 +12,9 @@ import keras
 import numpy as np
 from harness import elastic, tables
 from harness.models import Together
+from harness.tasks import until
+
+from kps.storage import parts
 
 side, settings = Together(), options.get("table", {})
 model = tables.three_lookups(side, **settings)
@@ -18,6 +22,16 @@ model.compile(kps.DistributedOptimizer(keras.optimizers.Adagrad(0.3)), "mse")
 callbacks = [elastic.director(options)]
 if backup := options.get("backup"):
     callbacks.append(kps.callbacks.BackupAndRestore(*backup))
+if gate := options.get("during_save"):
+    have_done = parts.have_done
+
+    def after_gate(chores):
+        if any(chore["kind"] == "save" for chore in chores.values()):
+            elastic.say("saving")
+            until(Path(gate).exists, gate)
+        return have_done(chores)
+
+    parts.have_done = after_gate
 side.batch = options.get("batch", 8) // kps.size()
 validation = side.shard(tables.clicks(seed=1))
 history = side.fit(

@@ -125,6 +125,16 @@ def test_one_copy_ends_the_job_which_resumes_with_other_servers(start, result, t
     assert not list((tmp_path / "backup").iterdir())
 
 
+def test_last_save_outlasts_the_loss_of_a_server(start, tmp_path):
+    options = {"backup": [str(tmp_path / "backup")], "during_save": str(gate := tmp_path / "gate")}
+    job = start(1, 1, 2, table={"replicas": 2}, epochs=1, **options)
+    job["worker 0"].says('"saving"')
+    job.kill("ps 0")
+    gate.touch()
+    job.ends_alike("ps 0")
+    assert "Cannot save" not in job["worker 0"].output
+
+
 @pytest.mark.parametrize("least", [None, 2])
 def test_whole_job_that_is_told_to_end_saves_its_tables(start, result, tmp_path, least):
     backup, gate = [str(tmp_path / "backup")], tmp_path / "gate"
