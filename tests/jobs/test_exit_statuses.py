@@ -77,8 +77,9 @@ def test_worker_that_never_comes_is_named_and_not_the_one_that_waits(site, how, 
     assert f"worker 1 failed first: it {last}" in output.splitlines()[-1], output
 
 
-def test_no_worker_is_blamed_for_a_disagreement(site):
-    output = site.start([*KPS, "run", "-n", 2, *script("mismatch")]).fails("MismatchError")
+@pytest.mark.parametrize("arguments", [["mismatch"], ["end_badly", 0, "at the end", "drift"]])
+def test_no_worker_is_blamed_for_a_disagreement(site, arguments):
+    output = site.start([*KPS, "run", "-n", 2, *script(*arguments)]).fails("MismatchError")
     assert output.endswith("its workers disagree.\n") and "failed first" not in output
 
 
