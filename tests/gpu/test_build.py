@@ -45,6 +45,11 @@ def test_declarations_agree_with_nvidias_headers(nvidia_packages):
     )
 
 
+def test_double_notices_when_the_thread_of_nccls_first_collective_ends(site):
+    """Every test that uses its NCCL therefore checks that the engine keeps that thread."""
+    site.start(script("outlive_nccl_thread", double.double()._name)).fails("has ended before it")
+
+
 def test_nvidias_own_runtime_loads_and_says_why_it_has_no_gpu(site, nvidia_packages):
     site.start(script("open_gpu")).fails("cudaSetDevice failed on GPU 0")
 
