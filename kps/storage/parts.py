@@ -59,7 +59,7 @@ def have_done(chores: Mapping[int, Json]) -> dict[int, Json]:
     return {task: json.loads(each.answer()) for task, each in asked.items()}
 
 
-def take_chores(job: Member | None = None) -> None:
+def take_chores(job: Member) -> None:
     """Serves the requests of this job's workers from now on."""
     global _job
     _job = job

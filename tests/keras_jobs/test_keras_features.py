@@ -243,9 +243,10 @@ def test_optimizer_that_acts_when_it_is_built(pool, tmp_path, case, eager):
         side.fit(model, *data(32), *backup)
         return state(model)
 
-    check_like_one_process(pool, train)
-    is_lost = BACKEND == "tensorflow" and not eager and case != "built before the broadcast"
-    assert ("sets its state" in pool.logs[0] and "optimizer.build(" in pool.logs[0]) == is_lost
+    if BACKEND == "tensorflow" and not eager and case != "built before the broadcast":
+        pool.fail(lambda: train(Together()), kps.ConfigError, "sets its state", "optimizer.build(")
+    else:
+        check_like_one_process(pool, train)
 
 
 def test_step_that_fit_has_compiled_does_not_fail_in_silence_later(pool):

@@ -144,20 +144,23 @@ def test_vocabulary_that_differs_in_the_dataset_is_refused(pool):
 
 
 @pytest.mark.parametrize("kind", ["vocabulary", "statistics", "bin boundaries"])
-def test_layer_that_has_prepared_the_arrays_is_named_only_if_it_differs(pool, kind):
+def test_layer_that_has_prepared_the_arrays_is_refused_only_if_it_differs(pool, kind):
     pool.run(lambda: fit_on_prepared_data(kind, kps.adapt, in_dataset=False))
     assert "differ" not in pool.logs[1]
-    pool.run(lambda: fit_on_prepared_data(kind, adapt_alone, in_dataset=False))
-    assert f"differ in the {kind} of" in pool.logs[1]
+    pool.fail(
+        lambda: fit_on_prepared_data(kind, adapt_alone, in_dataset=False),
+        kps.MismatchError,
+        f"differ in the {kind} of",
+    )
 
 
 class Projection(layers.Layer):
-    def __init__(self, **options):  # On torch, a tensor that is made in `build` has no values.
-        super().__init__(**options)
+    def __init__(self, rate=0.5, **options):
+        super().__init__(**options)  # On torch, a tensor that is made in `build` has no values.
         make = {"tensorflow": lambda x: tf.Variable(x), "jax": np.array}.get(
             BACKEND, keras.ops.array
         )
-        self.shift, self.rate = make(float(kps.rank())), 0.5 + kps.rank()
+        self.shift, self.rate = make(float(kps.rank())), rate
 
     def build(self, shape):
         self.matrix = np.random.default_rng(kps.rank()).normal(size=(6, 6)).astype("f")
@@ -174,16 +177,16 @@ class Tokenizer(layers.Layer):
         return x
 
 
-def test_constants_in_a_custom_layer_are_taken_and_numbers_are_named(pool):
-    def run():
-        model = keras.Sequential([Projection(name="random"), layers.Dense(1)])
+def test_constants_in_a_custom_layer_are_taken_and_numbers_are_refused(pool):
+    def run(rate=0.5):
+        model = keras.Sequential([Projection(rate, name="random"), layers.Dense(1)])
         model.compile(kps.DistributedOptimizer(keras.optimizers.SGD(0.0)), "mse")
         model.fit(*kps.shard((X, Y)), callbacks=ours(), verbose=0)
         return [model.predict_on_batch(X)]
 
     assert_same_bits(pool.run(run))
     assert "'matrix' of 'random', so the root's is taken" in pool.logs[1]
-    assert "'rate' of 'random', and each keeps its own" in pool.logs[1]
+    pool.fail(lambda: run(0.5 + kps.rank()), kps.MismatchError, "'rate' of 'random'", "with _")
 
 
 def one_hot():

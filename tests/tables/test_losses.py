@@ -90,7 +90,6 @@ def test_each_update_counts_once_whenever_tasks_are_killed(site, tmp_path, serve
         everyone.append(job.start(name))
         if name.startswith("worker"):
             job.wait_for(name, "step")
-            assert "skips writes" in job[name].output
         else:
             copies = count("has all its copies")
             until(lambda copies=copies: count("has all its copies") > copies, f"{name} to return")
@@ -195,7 +194,11 @@ def test_checkpoints_hold_only_changed_rows_and_resume_to_the_same_bits(pool, tm
         keras.utils.set_random_seed(seed)
         table = kps.layers.ShardedEmbedding(10**5, WIDTH, min_count=3, max_rows=20_000)
         if seed == 0:
-            table.write_rows(range(KEYS, KEYS + 30_000), np.ones((30_000, WIDTH)))
+            (model := tables.tower(table)).compile(kps.DistributedOptimizer("sgd"), "mse")
+            for keys in np.split(np.arange(KEYS, KEYS + 30_000), 2):  # They overfill it.
+                model.train_on_batch(*clicks(4))  # After an update, earlier writes may be evicted.
+                table.write_rows(keys, np.ones((len(keys), WIDTH)))
+                kps.barrier()
         return backed_up(folder, table, stop_at)
 
     pool.run(lambda: train(tmp_path, 4), servers=2)

@@ -197,7 +197,7 @@ class Driver(keras.callbacks.Callback):
             if internals.BACKEND != "tensorflow" and (example := feed.example()) is not None:
                 internals.symbolic_build(self.model)(data_batch=example)
             root = present_root(self.root)
-            self._has_unbuilt = spreading.spread_layer_state(self.model, root, data=feed.x)
+            self._has_unbuilt = spreading.spread_layer_state(self.model, root)
         return True
 
     def _new_feed(self) -> Feed | None:

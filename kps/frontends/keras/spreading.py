@@ -54,11 +54,8 @@ def broadcast_variables(
             forget_traces(owner)  # They may be from before that layer read its variables.
 
 
-def spread_layer_state(model: Any, root: int, name: str = "", data: Any = None) -> bool:
+def spread_layer_state(model: Any, root: int, name: str = "") -> bool:
     """Takes the root's state where it differs, or refuses it by name. `model` may be None.
-
-    Args:
-        data: What the model is about to be given.
 
     Returns:
         Whether some worker has layers that are not built yet, and so may come to hold more.
