@@ -28,14 +28,15 @@ def defaults(names: Sequence[str]) -> list[Table]:
         homes = [_home(Path(folder, str(host))) for host in bed.hosts]
         accuracy, speed = _train(bed, homes)
         table.add("Fashion-MNIST, 4 epochs: test accuracy", accuracy)
-        table.add("Its exchanges: time over M/B", f"{rate / speed:.2f}")
+        table.add("Its exchanges, as `fit` reports them: time over M/B", f"{rate / speed:.2f}")
         with Crew(bed, bed.hosts, plain=False) as crew:
             entry = Entry("kps", crew.start(each=homes).join("Kps"))
             for workload in ("16 MiB", "ResNet-50"):
                 times = race([entry], workload, 7)["kps"]
                 unit = workloads.size_of(workload) / rate
-                ratio = f"{summary(times, unit)}, {statistics.median(times) / unit - 1:+.1%}"
-                table.add(f"{workload}: time over M/B", ratio)
+                excess = statistics.median(times) / unit - 1  # With 2 hosts, the bound is M/B.
+                table.add(f"{workload}: time over M/B", summary(times, unit))
+                table.add(f"{workload}: median above the bound", f"{excess:.1%}")
             _check_encrypted(crew)
     return [table]
 

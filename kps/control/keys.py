@@ -13,12 +13,12 @@ _ROUNDS = 20_000
 class Trust(enum.Enum):
     """How the tasks of a job know each other from strangers."""
 
-    CHOSEN = "KPS_SECRET or KPS_SECRET_FILE"
-    MACHINE = "a secret that the job's processes make in memory, on their one machine"
-    ADDRESSES = "the addresses that the cluster lists"
-    LAUNCHER = "the launcher's key for this job"
-    HOME = "the key file in the home directory"
-    OPEN = "nothing, since KPS_SECRET is none"
+    CHOSEN = enum.auto()  # KPS_SECRET or KPS_SECRET_FILE.
+    MACHINE = enum.auto()  # A secret that the job's processes make in memory, on one machine.
+    ADDRESSES = enum.auto()  # The addresses that the cluster lists.
+    LAUNCHER = enum.auto()  # The launcher's own key for this job.
+    HOME = enum.auto()  # The key file in the home directory.
+    OPEN = enum.auto()  # Not at all, since KPS_SECRET is none.
 
 
 class Keys:

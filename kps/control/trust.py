@@ -98,7 +98,8 @@ def _without_a_setting(cluster: Cluster, settings: config.Settings) -> Trust:
 
 
 def _key_file() -> Path:
-    return Path(os.path.expanduser(_KEY_FILE))
+    """A user with no home gets the root directory, and not a folder named `~`."""
+    return Path("/", os.path.expanduser(_KEY_FILE).removeprefix("~/"))
 
 
 def _key_in_home(cluster: Cluster) -> str:
