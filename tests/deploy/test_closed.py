@@ -5,6 +5,7 @@ import re
 import shutil
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 from harness.hosts import REPORT, named
@@ -165,6 +166,24 @@ def test_other_launchers_stop_at_once_with_no_secret_in_common(hosts, site, home
         task.fails("kps.ConfigError", *ADD_THE_LINE)
     homeless = site.start([*bed.on(1), *REPORT], **ranked(bed, 1), HOME="/proc/none")
     homeless.fails("kps.ConfigError", "cannot keep one", ADD_THE_LINE[1])
+
+
+def test_bpslaunch_on_two_machines_needs_just_the_secret(hosts, site, home):
+    bed = hosts(2)
+    launch = [Path(sys.executable).with_name("bpslaunch"), *REPORT]
+    env = {"DMLC_NUM_WORKER": 2, "DMLC_NUM_SERVER": 0, "DMLC_PS_ROOT_URI": bed.ip(0)}
+
+    def start(**more):
+        common = env | more | {"DMLC_PS_ROOT_PORT": 1234}
+        return [
+            site.start([*bed.on(i), *launch], DMLC_ROLE=role, DMLC_WORKER_ID=i, **common, **home(i))
+            for role, i in (("scheduler", 0), ("worker", 0), ("worker", 1))
+        ]
+
+    for task in start():
+        task.fails(*ADD_THE_LINE)
+    for task in start(KPS_SECRET="ours"):
+        task.succeeds()
 
 
 @pytest.mark.parametrize("way", ["shared home", "Open MPI", "file", "none"])
