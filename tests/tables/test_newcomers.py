@@ -2,7 +2,8 @@
 
 import json
 
-from harness.tasks import KPS, script
+from harness.elastic import said
+from harness.tasks import KPS, script, warm_script
 
 
 def test_writes_are_skipped_only_if_made_and_stale_rows_are_never_read(site, tmp_path):
@@ -23,4 +24,19 @@ def test_writes_are_skipped_only_if_made_and_stale_rows_are_never_read(site, tmp
     start(1, "compare", "read", "compare").fails(unread)
     start(1, "compare", "compare", "read").fails(unread)
     end.touch()
+    chief.succeeds()
+
+
+def test_results_of_the_whole_job_are_handed_on_and_a_plain_predict_is_refused(site, tmp_path):
+    cluster, command = (
+        site.cluster(worker=2, ps=1),
+        warm_script("predict_and_rejoin", tmp_path / "end"),
+    )
+    site.task(cluster, "ps", 0, [*KPS, "server"], KPS_MIN_WORKERS=1)
+    chief, first = (site.task(cluster, "worker", i, command, KPS_MIN_WORKERS=1) for i in range(2))
+    first.succeeds()
+    late = site.task(cluster, "worker", 1, command, KPS_MIN_WORKERS=1)
+    late.fails("cannot read the rows", "kps.predict")
+    assert said(late, "results") == said(chief, "results") != []
+    (tmp_path / "end").touch()
     chief.succeeds()
