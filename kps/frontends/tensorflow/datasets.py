@@ -18,12 +18,6 @@ def steps_of(dataset: Any) -> Iterator[Any]:
         yield from steps_of(source)
 
 
-def captured_by(dataset: Any) -> list[Any]:
-    """The tensors that its functions use."""
-    functions = (each.function for step in steps_of(dataset) for each in step._functions())
-    return [tensor for function in functions for tensor in function.captured_inputs]
-
-
 def kind_of(step: Any) -> str:
     return type(step).__name__.strip("_").removesuffix("Dataset")
 
