@@ -32,6 +32,8 @@ class _PlainTraining:
 
     def land(self) -> None:
         job = session.current()
+        if _latest.pop(job, None) is not self or job.failure_raised:
+            return
         # A distributed tape counts steps, and a stateless loop leaves the variables untouched.
         if job.counters().steps != self._steps or not int(self.optimizer.iterations.numpy()):
             return

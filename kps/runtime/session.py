@@ -5,6 +5,7 @@ import ctypes
 import os
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from kps.cluster.resolver import resolve
@@ -19,6 +20,8 @@ from kps.runtime.regrouping import OrphanedError
 
 _job: Job | None = None
 _lock = threading.RLock()
+# Run once when the script ends, also on a newcomer that the job has never let in.
+last_checks: set[Callable[[], None]] = set()
 
 
 def init(resolver: Any = None, **settings: Any) -> None:
@@ -174,6 +177,8 @@ def stats() -> dict[str, float]:
 def _leave(crash: BaseException | None) -> None:
     global _job
     try:
+        while _job and last_checks and not (crash or _job.forked):
+            last_checks.pop()()
         if _job and not (crash or _job.forked or departure.is_lost(_job, None)):
             _job.settle()
             for each in list(_job.unfinished):

@@ -29,13 +29,13 @@ class Absence:
             if self.is_behind:
                 raise cannot_read(self._label)
             self._has_read = True
-            session.current().unfinished.add(self)
+            session.last_checks.add(self._check_at_end)
 
     def skip_writes(self, digests: Iterable[str]) -> None:
         for digest in digests:
             self._skipped.add(digest)
             self.is_behind = True
-            session.current().unfinished.add(self)
+            session.last_checks.add(self._check_at_end)
 
     def compare(self, writes: set[str], has_changed: bool) -> None:
         """Takes the digests of the job's writes, and whether the job has changed the table."""
@@ -51,7 +51,7 @@ class Absence:
         if has_read and has_changed:
             raise cannot_read(self._label)
 
-    def land(self) -> None:
+    def _check_at_end(self) -> None:
         """At the script's end, nothing can confirm what is still open."""
         self.compare(set(), True)
 
