@@ -8,7 +8,7 @@ import numpy as np
 from kps.collectives import backend
 from kps.collectives.arrays import exchange
 from kps.engine.arrays import ArrayExchange
-from kps.engine.library import POLL, Absence, Op
+from kps.engine.library import LAST_WORDS, POLL, Absence, Op
 from kps.errors import KpsError
 from kps.runtime import encoding, session
 from kps.runtime.encoding import Blob
@@ -46,8 +46,8 @@ def broadcast_object(
     """Returns a copy of the root's `obj` on every worker.
 
     Args:
-        obj: None, numbers, strings, bytes, arrays, and lists, tuples, sets and dicts of them.
-            Tensors arrive as arrays. Ignored on the other workers.
+        obj: None, numbers, strings, bytes, arrays, tensors, and lists, tuples, sets and dicts of
+            them. A tensor keeps its framework and its dtype. Ignored on the other workers.
         root_rank: The worker that sends.
         name: Calls of one name match in their own order, apart from all other calls.
         allow_pickle: Accept any other object too. Unpickling can run the sender's code.
@@ -55,7 +55,7 @@ def broadcast_object(
     _refuse_tracing("broadcast_object")
     root = checked_root(root_rank)
     title, name = f"broadcast_object from rank {root}", checked_name(name)
-    head, blobs = encoding.split(obj) if session.rank() == root else (b"", [])
+    head, blobs = encoding.split(obj, keeps_tensors=True) if session.rank() == root else (b"", [])
     outline, copies = session.current().together(
         title, lambda: _spread(head, blobs, root, title, name), root
     )
@@ -88,7 +88,8 @@ def _spread(
 def allgather_object(obj: Any, *, name: str | None = None, allow_pickle: bool = False) -> list[Any]:
     """Returns every worker's `obj`, in rank order. The arguments are as in `broadcast_object`."""
     _refuse_tracing("allgather_object")
-    parts = _gather(Op.GATHER, encoding.dumps(obj), "allgather_object", name=checked_name(name))
+    data = encoding.dumps(obj, keeps_tensors=True)
+    parts = _gather(Op.GATHER, data, "allgather_object", name=checked_name(name))
     return [encoding.loads(part, allow_pickle=allow_pickle) for part in parts.values()]
 
 
@@ -117,6 +118,14 @@ def poll(title: str, report: str, name: str) -> dict[int, str]:
             job.engine, Op.GATHER, [data], title=title, name=name, argument=POLL
         )
         return {rank: part.tobytes().decode() for rank, part in started.result().items()}
+
+
+def last_words(title: str, report: str, name: str) -> dict[int, str]:
+    """A poll at the end of a script. Only rank 0 waits, and the others get only their own back.
+
+    Rank 0 gives up on a worker after the stall timeout, as it does when it waits for their end.
+    """
+    return poll(title, report, f"{LAST_WORDS} {name}")
 
 
 def _gather(op: Op, data: bytes, title: str, **options: Any) -> dict[int, bytes]:

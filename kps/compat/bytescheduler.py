@@ -20,4 +20,4 @@ def ScheduledOptimizer(model: Any, hvd_opt: Any, num_steps: int = 10**6) -> Any:
             "ScheduledOptimizer takes what kps.compat.horovod.torch.DistributedOptimizer returns, "
             f"but got a plain {type(hvd_opt).__name__}."
         )
-    return _torch.distribute(hvd_opt, None, found.options, found.reducer.passes, "forward")
+    return _torch.distribute(hvd_opt, None, found.options, found.group.passes, "forward")

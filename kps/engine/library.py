@@ -15,6 +15,7 @@ LIBRARY = Path(__file__).parent / "_engine.abi3.so"
 # kps_dtype by NumPy's name. Every other type travels as plain bytes, which is 0.
 DTYPES = {"float16": 1, "bfloat16": 2, "float32": 3, "float64": 4, "int32": 5, "int64": 6}
 GPU_ROOM = 4096
+LAST_WORDS = "kps last words"  # KPS_LAST_WORDS.
 FIRST_PRESENT, POLL, SCATTER = -1, -2, -3  # Arguments of a broadcast, a gather and a reduction.
 
 

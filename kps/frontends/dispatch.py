@@ -10,6 +10,7 @@ from kps.collectives.gradients import Options
 from kps.collectives.objects import checked_name
 from kps.engine.codecs import codec_of
 from kps.frontends.optional import is_tf
+from kps.runtime import session
 
 
 def DistributedOptimizer(
@@ -102,6 +103,7 @@ def shard(data: Any) -> Any:
     Raises:
         ConfigError: The workers' data is shuffled differently, so that their parts would overlap.
     """
+    _module("shards").dividing.add(session.current())
     if "torch" in sys.modules and _module("torch.sharding").takes(data):
         return _module("torch.sharding").shard(data)
     if "keras" in sys.modules and isinstance(data, sys.modules["keras"].utils.PyDataset):

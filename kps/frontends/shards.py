@@ -1,6 +1,7 @@
 """A worker's part of some arrays, and how any part follows a change of membership."""
 
 import functools
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from kps.collectives.identity import ByIdentity
 from kps.errors import ConfigError
 from kps.frontends import arrays
 from kps.runtime import session
+from kps.runtime.job import Job
 
 KERAS_LOADERS = (
     "image_dataset_from_directory and Keras's other loaders shuffle at random unless you pass them "
@@ -16,6 +18,8 @@ KERAS_LOADERS = (
 )
 # By a part: what cuts it anew and, of an array, how it looked at first.
 _origins: ByIdentity[tuple[Callable[[], Any], list[str]]] = ByIdentity()
+# The jobs in which the script has called `kps.shard`.
+dividing: weakref.WeakSet[Job] = weakref.WeakSet()
 
 
 def shard(data: Any) -> Any:

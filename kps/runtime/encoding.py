@@ -1,5 +1,6 @@
 """Python objects as bytes. Plain data and arrays travel without pickle."""
 
+import collections
 import itertools
 import json
 import pickle
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kps.errors import ConfigError
+from kps.runtime import framework_tensors
 
 _MARKER = b"J"
 _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
@@ -34,12 +36,12 @@ class _NotPlainError(Exception):
     pass
 
 
-def dumps(value: Any) -> bytes:
-    return b"".join(pieces(value))
+def dumps(value: Any, *, keeps_tensors: bool = False) -> bytes:
+    return b"".join(pieces(value, keeps_tensors=keeps_tensors))
 
 
-def pieces(value: Any) -> list[bytes | memoryview]:
-    head, blobs = split(value)
+def pieces(value: Any, *, keeps_tensors: bool = False) -> list[bytes | memoryview]:
+    head, blobs = split(value, keeps_tensors=keeps_tensors)
     return [head, *map(_view, blobs)]
 
 
@@ -48,14 +50,18 @@ def loads(data: bytes, *, allow_pickle: bool = False) -> Any:
     return join(outline, cut(data, end, sizes), allow_pickle=allow_pickle)
 
 
-def split(value: Any) -> tuple[bytes, list[Blob]]:
+def split(value: Any, *, keeps_tensors: bool = False) -> tuple[bytes, list[Blob]]:
     """A head, and the raw bytes that it refers to, which are mostly the value's own memory.
 
     The head is a marker, the length of the rest, and JSON: an outline and the blobs' sizes.
+
+    Args:
+        keeps_tensors: Whether a framework's tensors are to arrive as such, and not as arrays.
     """
     blobs: list[Blob] = []
     try:
-        text = json.dumps([_to_tree(value, blobs), [len(blob) for blob in blobs]])
+        outline = _to_tree(value, blobs, keeps_tensors)
+        text = json.dumps([outline, [len(blob) for blob in blobs]])
     except (_NotPlainError, RecursionError):
         blobs = _pickled(value)
         text = json.dumps([["pickle", type(value).__name__], [len(blob) for blob in blobs]])
@@ -111,7 +117,10 @@ def _writable(blob: Blob) -> NDArray[np.uint8]:
     return np.require(np.frombuffer(blob, "uint8"), requirements="W")
 
 
-def _to_tree(value: Any, blobs: list[Blob]) -> Any:
+def _to_tree(value: Any, blobs: list[Blob], keeps_tensors: bool) -> Any:
+    def branch(tag: str, items: Any) -> list[Any]:
+        return [tag, *(_to_tree(item, blobs, keeps_tensors) for item in items)]
+
     kind = type(value)
     if kind is str and len(value) > _LONGEST_INLINE_TEXT:
         blobs.append(value.encode(errors="surrogatepass"))
@@ -119,16 +128,20 @@ def _to_tree(value: Any, blobs: list[Blob]) -> Any:
     if value is None or kind in (bool, int, float, str):
         return value
     if kind in _COLLECTIONS.values():
-        return [kind.__name__, *(_to_tree(item, blobs) for item in value)]
+        return branch(kind.__name__, value)
     if _tag(kind) in _MESSAGES:
-        return [_tag(kind), *(_to_tree(item, blobs) for item in value)]
+        return branch(_tag(kind), value)
     if kind is dict:
-        return ["dict", *(_to_tree(pair, blobs) for pair in value.items())]
+        return branch("dict", value.items())
+    if kind is collections.OrderedDict:  # A torch state dict has its versions in an attribute.
+        return branch("ordered", [[*value.items()], vars(value)])
     if kind is complex:
         return ["complex", value.real, value.imag]
     if kind is bytes:
         blobs.append(value)
         return ["bytes", len(blobs) - 1]
+    if keeps_tensors and (parts := framework_tensors.taken_apart(value)):
+        return branch("tensor", parts)
     is_tensor = hasattr(value, "numpy") or hasattr(value, "block_until_ready")
     if kind is np.ndarray or isinstance(value, np.generic) or is_tensor:
         array = to_array(value)
@@ -153,6 +166,12 @@ def _from_tree(tree: Any, blobs: Sequence[Blob]) -> Any:
         case ["array" | "scalar" as tag, blob, dtype, shape]:
             array = np.frombuffer(_writable(blobs[blob]), dtype).reshape(shape)
             return array if tag == "array" else array[()]
+        case ["tensor", *parts]:
+            return framework_tensors.put_together(*(_from_tree(part, blobs) for part in parts))
+        case ["ordered", items, attributes]:
+            ordered = collections.OrderedDict(_from_tree(items, blobs))
+            vars(ordered).update(_from_tree(attributes, blobs))
+            return ordered
         case [tag, *items]:
             make = dict if tag == "dict" else _COLLECTIONS.get(tag) or _MESSAGES[tag]._make
             return make(_from_tree(item, blobs) for item in items)

@@ -10,11 +10,16 @@ from kps.collectives import counts
 from kps.collectives.request import Request, Results, Tensor
 from kps.engine import nvidia
 from kps.engine.library import Op
+from kps.errors import ConfigError
 from kps.ops.torch import devices, started
 from kps.ops.torch.gpu_check import check
 from kps.runtime import session
 
 Handle = tuple[Request, started.TensorExchange]
+_ON_THE_FIRST_GPU = (
+    "The tensors of {} are on GPU 0, but this worker's GPU is {}, so the workers would share one.\n"
+    '  Write "cuda" in place of "cuda:0", or call torch.cuda.set_device after kps.init().'
+)
 
 
 def start(requests: Sequence[Request]) -> list[Handle]:
@@ -64,7 +69,11 @@ def _placed(request: Request) -> Request:
     check.rehearse_if_new()
     # A bucket's empty tensors stand for gradients that travel in another way.
     full = [tensor for tensor in request.tensors if tensor.numel()]
-    if set(map(devices.ordinal_of, full)) != {nvidia.opened()}:
+    places = set(map(devices.ordinal_of, full))
+    if 0 in places and nvidia.opened():
+        problem = _ON_THE_FIRST_GPU.format(request.title, nvidia.opened())
+        raise session.current().fail(ConfigError(problem))
+    if places != {nvidia.opened()}:
         return request
     tensors = [tensor.to(full[0].device) for tensor in request.tensors]
     return dataclasses.replace(request, tensors=tensors, on_gpu=True)

@@ -65,6 +65,21 @@ def test_low_rank_gradients_are_there_for_clipping_when_backward_returns(pool):
     check(pool.run(together), values(model))
 
 
+def test_what_compression_keeps_does_not_depend_on_the_loss_scale(pool):
+    def together(scales):
+        optimizer = torch.optim.SGD((model := network()).parameters(), 0.1)
+        kps.DistributedOptimizer(optimizer, compression=PowerSGD(2))
+        scaler = torch.amp.GradScaler("cpu", 4, growth_interval=1, enabled=scales)
+        for x, y in batches([kps.rank()]):
+            optimizer.zero_grad()
+            scaler.scale(nn.functional.mse_loss(model(x), y)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        return values(model)
+
+    check(pool.run(lambda: together(True)), pool.run(lambda: together(False))[0])
+
+
 @pytest.mark.parametrize("outer", [{}, {"rate": 0.7, "momentum": 0.9}], ids=["default", "torch"])
 def test_local_on_two_hosts_through_a_saved_state(pool, outer):
     def made():

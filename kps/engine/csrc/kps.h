@@ -72,6 +72,9 @@ enum {
   KPS_SCATTER = -3
 };
 
+// Only rank 0 waits for a poll whose name begins so, and a stall ends that wait without an error.
+#define KPS_LAST_WORDS "kps last words"
+
 // `codec_parameter` is the part that is kept for the two K's, and the levels for dithering.
 enum kps_codec {
   KPS_UNCOMPRESSED,

@@ -164,10 +164,8 @@ class Distributor:
         options, accumulation = self.strategy.options, None
         if self.strategy.in_step:
             grads = grads if self.started else native.filled(grads, variables, options.name)
-            # Buckets that have started have taken their places in the order, and not all alike.
-            name = f"{options.name} kps guard" if self.started else options.name
             shared = [each for each in variables if not local_variables.is_apart(each)]
-            guard.count_update(native, shared, "optimizer", name)
+            guard.count_update(native, shared, "optimizer", options.name)
         else:
             mode = "local" if self.strategy.method else "async"
             updates.refuse(variables, f'mode="{mode}"', "Leave the mode at its default.")

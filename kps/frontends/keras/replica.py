@@ -44,6 +44,7 @@ class KerasReplica:
         self.source: Any = None
         self.loss_logs: dict[str, Any] = {}
         self.has_spread_layers = False
+        self._buffers: Any = None
 
     @property
     def stop(self) -> bool:
@@ -91,7 +92,17 @@ class KerasReplica:
 
     def weights(self) -> list[Any]:
         weights = (weight for weight in self.model.weights if weight.name not in _LOCAL_STATE)
-        return [weight for weight in weights if not local_variables.is_apart(weight)]
+        shared = [weight for weight in weights if not local_variables.is_apart(weight)]
+        return shared + self.buffers()
+
+    def buffers(self) -> list[Any]:
+        """Those of the torch modules inside it."""
+        if keras.backend.backend() != "torch":
+            return []
+        from kps.frontends.torch.buffers import Buffers
+
+        self._buffers = self._buffers or Buffers()
+        return list(self._buffers.of(self.layers()))
 
     def optimizer_state(self) -> list[Any]:
         optimizers = self.optimizers()
@@ -106,7 +117,12 @@ class KerasReplica:
 
     def statistics(self) -> list[Any]:
         """Batch normalisation's moving statistics, which each worker gathers from its own data."""
-        return [
+        # Nobody can tell a wrapped model how its state combines, and that is mostly statistics.
+        wrappers = keras.layers.JaxLayer, keras.layers.TFSMLayer
+        layers = (layer for layer in self.layers() if isinstance(layer, wrappers))
+        wrapped = [w for x in layers for w in x.non_trainable_weights if "float" in w.dtype]
+        wrapped += [buffer for buffer in self.buffers() if buffer.is_statistic]
+        return wrapped + [
             weight
             for layer in self.layers()
             if isinstance(layer, keras.layers.BatchNormalization)

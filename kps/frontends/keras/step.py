@@ -63,11 +63,7 @@ class Step:
 
 
 def _start_in_backward_pass(model: Any, stack: contextlib.ExitStack) -> None:
-    distributor, optimizer, crossings = (
-        distributor_of(model.optimizer),
-        model.optimizer,
-        tensors.crossings(),
-    )
+    distributor, optimizer = distributor_of(model.optimizer), model.optimizer
     if not distributor or not distributor.strategy.in_step or session.current().replay:
         return
     if distributor.strategy.options.codec.is_low_rank:
@@ -78,10 +74,9 @@ def _start_in_backward_pass(model: Any, stack: contextlib.ExitStack) -> None:
 
     def compute_loss(plain: Any, *args: Any, **kwargs: Any) -> Any:
         loss = plain(*args, **kwargs)
-        # Collectives in the backward pass would come between the buckets, and not always alike.
-        if tensors.crossings() == crossings:
+        if variables := model.trainable_weights:
             options, count = distributor.strategy.options, distributor.count
-            started = native.start_early(model.trainable_weights, options, count, stack)
+            started = native.start_early(variables, options, count, stack)
             stack.enter_context(hooks.replaced(distributor, "started", started))
         return loss
 

@@ -1,41 +1,52 @@
-"""For a Keras step on torch: each bucket starts once the backward pass has made its gradients."""
+"""A Keras step on torch, whose gradients go through the same reducer as a plain loop's."""
 
 import contextlib
-import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from kps.collectives import gradients, objects
-from kps.collectives.gradients import Averaged, Options, Packing
+from kps.collectives import objects
+from kps.collectives.gradients import Averaged, Options
+from kps.collectives.identity import ByIdentity
 from kps.collectives.request import Tensor
-from kps.errors import ConfigError, PeerLostError
-from kps.ops.torch import backend
+from kps.errors import PeerLostError
+from kps.frontends.torch import internals
+from kps.frontends.torch.flight import Flight, gradient_of, put_gradient
+from kps.frontends.torch.reducer import Group
+from kps.frontends.torch.reports import Point
+from kps.frontends.torch.weight import weight_of
 from kps.runtime import session
 
-_TWICE = (
-    "The backward pass has added to the gradient of {} after it was sent, as a reentrant "
-    "checkpoint does.\n  Pass use_reentrant=False to torch.utils.checkpoint."
-)
+# By a model's first trainable variable. A group's weights keep it alive.
+_groups: ByIdentity[list["weakref.ref[Group]"]] = ByIdentity()
 
 
 class EarlyStart:
-    """A `Started` for one backward pass. The results overwrite the gradients."""
+    """A `Started` for one backward pass. The results overwrite the gradients.
+
+    The variables belong to its group until `stack` is closed.
+    """
 
     def __init__(
         self, variables: list[Any], options: Options, count: Tensor, stack: contextlib.ExitStack
     ) -> None:
-        self._variables, self._count = variables, count
-        self._options = dataclasses.replace(options, in_place=True)
-        self._plan = gradients.plan(backend, variables, options)
-        self._gradients: list[Tensor] = [None] * len(variables)
-        self._started: list[tuple[Packing, list[Any]]] = []
-        for i, parameter in enumerate(variable.value for variable in variables):
-            if parameter.requires_grad:
-                hook = functools.partial(self._arrived, i)
-                stack.callback(parameter.register_post_accumulate_grad_hook(hook).remove)
+        weights = [weight_of(variable.value) for variable in variables]
+        owners = [weight.owner for weight in weights]
+        self._group = group = _group_for(variables)
+        for weight in weights:
+            weight.owner = group
+        group.options, group.count = options, count
+        group.reducer.has_met = False
+
+        @stack.callback
+        def give_back() -> None:
+            group.options = None
+            for weight, owner in zip(weights, owners, strict=True):
+                weight.forget()
+                weight.owner = owner if owner and owner.watches else group
 
     def average(self, given: list[Tensor]) -> Averaged:
         means: dict[int, Tensor] = {}
@@ -44,43 +55,37 @@ class EarlyStart:
             own, done = wait()
             means |= zip(positions, own, strict=True)
             all_done = all_done and done
-        return [means[i] for i in range(len(given))], all_done
+        return [means.get(i) for i in range(len(given))], all_done
 
     def start_all(self, given: list[Tensor]) -> list[tuple[list[int], Callable[[], Averaged]]]:
-        self._gradients = list(given)
-        for bucket in self._plan[len(self._started) :]:
-            own = [given[i] for i in bucket.positions]
-            found = filled(own, [self._variables[i] for i in bucket.positions], self._options.name)
-            for i, gradient in zip(bucket.positions, found, strict=True):
-                self._gradients[i] = gradient
-            self._start_next()
+        group = self._group
+        with internals.as_plain_tensors():
+            if not group.reducer.has_met:  # No backward pass has come since this was made.
+                for weight, gradient in zip(group.weights, given, strict=True):
+                    put_gradient(weight.parameter, gradient)
+                group.reducer.meet(Point.PASS)
+            group.reducer.conclude()
+            flights, group.flights = list(group.flights.values()), {}
+            sent = [[gradient_of(w.parameter) for w in f.weights.values()] for f in flights]
         return [
-            (bucket.positions, functools.partial(_means, bucket.positions, *started))
-            for bucket, started in zip(self._plan, self._started, strict=True)
+            (list(flight.weights), functools.partial(_means, flight, own))
+            for flight, own in zip(flights, sent, strict=True)
         ]
 
-    def _arrived(self, position: int, parameter: Tensor) -> None:
-        if self._gradients[position] is not None:
-            problem = _TWICE.format(self._variables[position].path)
-            raise session.current().fail(ConfigError(problem))
-        self._gradients[position] = parameter.grad
-        # In one order, since the workers' graphs may differ.
-        for bucket in self._plan[len(self._started) :]:
-            if any(self._gradients[i] is None for i in bucket.positions):
-                break
-            self._start_next()
 
-    def _start_next(self) -> None:
-        only = [self._plan[len(self._started)]]
-        arguments = self._gradients, self._variables, self._options, self._count
-        packing = Packing(backend, *arguments, only)
-        self._started.append((packing, backend.start(packing.requests)))
+def _group_for(variables: list[Any]) -> Group:
+    known = _groups.setdefault(variables[0], [])
+    group = known[0]() if known else None
+    parameters = [id(variable.value) for variable in variables]
+    if not group or parameters != [id(weight.parameter) for weight in group.weights]:
+        (group := Group(None, watches=False)).adopt(variables)
+        known[:] = [weakref.ref(group)]
+    return group
 
 
-def _means(positions: list[int], packing: Packing, handles: list[Any]) -> Averaged:
-    results = backend.wait(packing.requests, handles)
-    unpacked = packing.unpack(results)
-    return [unpacked[i] for i in positions], results.done
+def _means(flight: Flight, gradients: list[Tensor]) -> Averaged:
+    flight.land()
+    return gradients, flight.is_done
 
 
 def filled(given: Sequence[Tensor], variables: Sequence[Any], name: str) -> list[Tensor]:

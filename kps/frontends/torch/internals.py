@@ -1,17 +1,50 @@
 """Everything private in torch that kps relies on. No other file names any of it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch.utils import _foreach_utils
 from torch.utils._python_dispatch import TorchDispatchMode
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 DispatchMode: Any = TorchDispatchMode
+# The `grad` attribute as torch defines it, whatever a subclass has put in its place.
+GRAD: Any = torch._C.TensorBase.grad
+
+
+def not_compiled(function: F) -> F:
+    """Makes `torch.compile` end its graph at a call of `function`, and run it as Python."""
+    reason = "kps exchanges tensors with other workers here, so fullgraph=True cannot cover it."
+    return torch.compiler.disable(function, reason=reason)  # type: ignore[no-any-return]
+
+
+def not_compiled_lazily(function: F) -> F:
+    """As `not_compiled`, but torch's compiler, which takes a second, loads on the first call."""
+    return torch._disable_dynamo(function)  # type: ignore[no-any-return]
+
+
+def outside_modes() -> Any:
+    """A context in which tensors are real, even while the compiler is tracing."""
+    return torch._C._DisableTorchDispatch()
 
 
 def after_backward(action: Callable[[], None]) -> None:
-    """From a hook: runs it before this pass returns. A pass that fails lets go of it."""
-    torch.autograd.Variable._execution_engine.queue_callback(action)
+    """From a hook, has `action` run just before the script's call of `backward` returns.
+
+    A reentrant checkpoint makes a backward pass of its own, inside a node of the outer one. The end
+    of that is not the end. A pass that fails lets go of `action`.
+    """
+
+    @not_compiled
+    def at_end() -> None:
+        if (outer := torch._C._current_autograd_node()) is None:
+            return action()
+        waiting = [action]  # The node may outlive the pass, and must not keep it then.
+        outer.register_hook(lambda *_: after_backward(waiting.pop()) if waiting else None)
+
+    torch.autograd.Variable._execution_engine.queue_callback(at_end)
 
 
 def as_plain_tensors() -> Any:
@@ -21,6 +54,39 @@ def as_plain_tensors() -> Any:
 
 def is_view(tensor: Any) -> bool:
     return isinstance(tensor, torch.Tensor) and bool(tensor._is_view())
+
+
+def are_aliases(one: Any, other: Any) -> bool:
+    return bool(torch._C._is_alias_of(one, other))
+
+
+def version(tensor: Any) -> int:
+    """A number that rises when `tensor` is changed in place, other than through its `data`."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def allow_foreach(kind: type) -> None:
+    """Lets clipping use one kernel for many tensors of this subclass, as for plain ones."""
+    _foreach_utils._foreach_supported_types.append(kind)
+
+
+def gradient_hooks(parameter: Any) -> dict[int, Any]:
+    """The hooks of `register_hook`, in the order in which they run. Torch reads this dict."""
+    return parameter._backward_hooks  # type: ignore[no-any-return]
+
+
+def register_first(parameter: Any, hook: Callable[[Any], None]) -> None:
+    """As `register_post_accumulate_grad_hook`, but it runs before the hooks that are there."""
+    own = parameter.register_post_accumulate_grad_hook(hook).id
+    hooks = parameter._post_accumulate_grad_hooks
+    for key in [key for key in hooks if key != own]:
+        hooks[key] = hooks.pop(key)
+
+
+def lasting_buffers(module: Any) -> list[str]:
+    """The names of its own buffers that are in its `state_dict`. The others are caches."""
+    names = (name for name, _ in module.named_buffers(recurse=False))
+    return [name for name in names if name not in module._non_persistent_buffers_set]
 
 
 def step_without_hooks(optimizer: Any) -> None:

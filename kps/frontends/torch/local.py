@@ -12,10 +12,6 @@ from kps.runtime import session
 from kps.training.strategies import Local
 
 _KEY = "kps_outer_state"
-_NOT_ELASTIC = (
-    'In a plain PyTorch loop, mode="local" cannot go on after a loss, since each worker is at '
-    "another point of the script.\n  Unset KPS_MIN_WORKERS, or train with Keras's fit."
-)
 _CHANGED = (
     'The parameters that are trained have changed under mode="local".\n  Call '
     "optimizer.synchronize() on all workers before you add, freeze or unfreeze any."
@@ -33,8 +29,6 @@ class LocalLoop:
     def __init__(
         self, strategy: Local, weights: Callable[[], Sequence[Any]], compare: Callable[[], None]
     ) -> None:
-        if session.current().replay:
-            raise ConfigError(_NOT_ELASTIC)
         self._strategy, self._weights, self._compare = strategy, weights, compare
         self._running: Rounds | None = None
         self._loaded: OuterState = []

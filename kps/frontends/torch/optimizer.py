@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import functools
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -15,17 +15,24 @@ from kps.collectives.gradients import Options
 from kps.collectives.request import Tensor
 from kps.collectives.tensors import push_pull
 from kps.engine.library import Op
-from kps.frontends.torch import internals
+from kps.errors import ConfigError
+from kps.frontends.torch import drift, internals, loss_scale, sharding, stepping
+from kps.frontends.torch.everywhere import LINK
+from kps.frontends.torch.flight import gradient_of, put_gradient
 from kps.frontends.torch.local import LocalLoop
-from kps.frontends.torch.reducer import Reducer
+from kps.frontends.torch.reducer import Group
+from kps.frontends.torch.reports import Point
+from kps.frontends.torch.weight import known
 from kps.ops.torch import backend
 from kps.runtime import session
 from kps.training import strategies
 from kps.training.strategies import Local, Overlapped, Strategy, Update
 from kps.training.strategies.overlapped import TWO_EXCHANGES
 
-_LINK = "_kps"
-_FIX = "Call kps.broadcast_variables(model.state_dict()) before the first step."
+_UNKNOWN = (
+    "{} was put into the optimizer after it was wrapped, so its gradient has not been averaged.\n"
+    "  Add parameters with optimizer.add_param_group, or wrap the optimizer again."
+)
 
 
 def distribute(
@@ -38,20 +45,20 @@ def distribute(
     """`choices` are those of `strategies.choose`."""
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"This takes a torch.optim.Optimizer, but got {optimizer!r}.")
+    stepping.refuse_elastic()
     # A sum of sums would be wrong where gradients are sent twice, so the mean travels.
     strategy = strategies.choose(backend, dataclasses.replace(options, op=Op.MEAN), *choices)
     distributor = distributor_of(optimizer) or Distributor(optimizer, names)
-    if strategy.method and not options.name and (number := distributor.reducer.number) > 1:
-        options = dataclasses.replace(
-            options, name=f"optimizer {number}"
-        )  # Its rounds are its own.
+    if strategy.method and not options.name and distributor.number > 1:
+        # In local mode, each optimizer has rounds of its own.
+        options = dataclasses.replace(options, name=f"optimizer {distributor.number}")
         strategy = strategies.choose(backend, options, *choices)
     distributor.configure(strategy, options, passes)
     return optimizer
 
 
 def distributor_of(optimizer: Any) -> "Distributor | None":
-    return getattr(optimizer, _LINK, None)
+    return getattr(optimizer, LINK, None)
 
 
 class Distributor:
@@ -60,32 +67,37 @@ class Distributor:
     def __init__(self, optimizer: Any, names: Iterable[tuple[str, Tensor]]) -> None:
         self._optimizer, self._plain_step = optimizer, optimizer.step
         self._names = {id(parameter): name for name, parameter in names}
-        self.reducer = Reducer(None)
-        self._stepped_at = self._summed_at = 0  # In the reducer's rounds.
-        self._has_compared = self._skips = False
+        self.group, self.number = Group(None), next(session.current().optimizer_numbers)
         self._local: LocalLoop | None = None
-        self._adopt()
-        plain_add = optimizer.add_param_group
+        self._listed: list[int] = []
+        plain_add, plain_zero_grad = optimizer.add_param_group, optimizer.zero_grad
 
         # A learning rate scheduler looks for a bound method, and for its own marks on that.
         @functools.wraps(getattr(self._plain_step, "__func__", self._plain_step))
+        @internals.not_compiled
         def step(_: Any, *args: Any, **kwargs: Any) -> Any:
             return self._step(*args, **kwargs)
+
+        @internals.not_compiled
+        def zero_grad(*args: Any, **kwargs: Any) -> None:
+            self.group.zeroed()
+            plain_zero_grad(*args, **kwargs)
 
         def add_param_group(group: dict[str, Any]) -> None:
             plain_add(group)
             self._adopt()
 
         vars(optimizer).update(
-            {_LINK: self},
+            {LINK: self},
             step=types.MethodType(step, optimizer),
+            zero_grad=zero_grad,
             add_param_group=add_param_group,
-            no_sync=self.reducer.paused,
-            synchronize=self._synchronize_all,
-            skip_synchronize=self._skipping,
+            no_sync=self.group.paused,
+            synchronize=internals.not_compiled(self._synchronize),
+            skip_synchronize=contextlib.nullcontext,  # No gradient is sent twice anyway.
         )
-        optimizer.register_state_dict_pre_hook(lambda _: self.reducer.land())
-        optimizer.register_load_state_dict_pre_hook(lambda *_: self.reducer.land())
+        optimizer.register_state_dict_pre_hook(lambda _: self.group.land())
+        optimizer.register_load_state_dict_pre_hook(lambda *_: self.group.land())
         optimizer.register_state_dict_post_hook(
             lambda _, s: self._local and self._local.add_state(s)
         )
@@ -94,114 +106,130 @@ class Distributor:
         )
 
     def configure(self, strategy: Strategy, options: Options, passes: int) -> None:
-        self.reducer.land()
+        group = self.group
+        group.land()
         if self._local:
             self._local.land()
         self._strategy, self.options, self._local = strategy, options, None
+        self._adopt()
         if isinstance(strategy, Local) and session.has_peers():
-            self._local = LocalLoop(strategy, self.reducer.weights, self._compare)
-        self.reducer.before_pass = self._local.begin if self._local else lambda: None
-        self.reducer.options = strategy.options if strategy.is_synchronous else None
-        self.reducer.passes, self.reducer.leaves = passes, isinstance(strategy, Overlapped)
-        kind = type(self._optimizer)
+            self._local = LocalLoop(strategy, self._trained, self._compare)
+        group.before_pass = self._local.begin if self._local else lambda: None
+        group.options, group.passes = strategy.options if strategy.is_synchronous else None, passes
+        group.enrol()
+        if options.codec.has_feedback:
+            loss_scale.follow()
+        kind, self._leaves = type(self._optimizer), isinstance(strategy, Overlapped)
         obstacles = {
-            "elastic training must be able to undo a step": session.current().replay,
             TWO_EXCHANGES: options.codec.is_low_rank,
             f"{kind.__name__} may need all gradients for each update": kind is torch.optim.LBFGS
             or not kind.__module__.startswith("torch.optim."),
+            "a sum is scaled before the update": options.op == Op.SUM,
         }
         for reason in (reason for reason, holds in obstacles.items() if holds):
-            self.reducer.leaves = False
+            self._leaves = False
             strategy.cannot_overlap(reason)
 
-    def synchronize(self) -> None:
-        """Sends whatever gradients no backward pass has sent."""
-        reducer = self.reducer
-        if reducer.is_behind or reducer.rounds == self._stepped_at:
-            reducer.exchange_now()
-        if self.options.op == Op.SUM and self._summed_at != reducer.rounds:
-            self._summed_at = reducer.rounds
-            for weight in reducer.weights():
-                if weight.value.grad is not None:
-                    weight.value.grad.mul_(session.size())
+    def _synchronize(self) -> None:
+        if self._local:
+            self._local.begin()
+            return self._local.land()
+        if self.group.is_active:
+            with internals.as_plain_tensors():
+                self.group.reducer.meet(Point.SYNCHRONIZE)
+            self.group.land()
+            self._scale_to_sum()
 
-    def _synchronize_all(self) -> None:
-        if not self._local:
-            return self.synchronize()
-        self._local.begin()
-        self._local.land()
+    def _scale_to_sum(self) -> None:
+        averaged, self.group.averaged = self.group.averaged, set()
+        for weight in averaged if self.options.op == Op.SUM else ():
+            if (gradient := gradient_of(weight.parameter)) is not None:
+                gradient.mul_(session.size())
+
+    def _trained(self) -> list[Any]:
+        return [each for each in self.group.variables if each.value.requires_grad]
 
     def _compare(self) -> None:
-        self._has_compared = True
-        if weights := self.reducer.weights():
-            backend.run([guard.comparison(backend, weights, _sample, self.options.name, _FIX)])
-
-    @contextlib.contextmanager
-    def _skipping(self) -> Iterator[None]:
-        self._skips = True
-        try:
-            yield
-        finally:
-            self._skips = False
+        drift.compare(self._trained(), self.options.name, arrivals=[])
 
     def _adopt(self) -> None:
-        groups = self._optimizer.param_groups
-        given = [n for g in groups for n in g.get("param_names", [""] * len(g["params"]))]
-        parameters = (parameter for group in groups for parameter in group["params"])
-        self.reducer.adopt(
-            (self._names.get(id(parameter)) or name or f"parameter {i}", parameter)
-            for i, (name, parameter) in enumerate(zip(given, parameters, strict=True))
-        )
+        listed = stepping.variables_of(self._optimizer)
+        variables = [variable for variable, group in listed if not group.get("kps_local")]
+        for variable in variables:
+            variable.name = self._names.get(id(variable.value), variable.name)
+        self.group.adopt(variables)
+        self.group.steps_to_check, self._listed = 0, self._identities()
+
+    def _identities(self) -> list[int]:
+        return [id(each) for group in self._optimizer.param_groups for each in group["params"]]
+
+    def _refuse_unknown(self) -> None:
+        if (listed := self._identities()) == self._listed:
+            return
+        for variable, group in stepping.variables_of(self._optimizer):
+            if not known(variable.value) and not group.get("kps_local"):
+                raise session.current().fail(ConfigError(_UNKNOWN.format(variable.name)))
+        self._listed = listed
 
     def _step(self, closure: Callable[[], Any] | None = None, **others: Any) -> Any:
         guard.require_worker()
-        if not self._local:
-            return self._inner_step(closure, others)
-        self._local.begin()
-        result = self._inner_step(closure, others)
-        self._local.after_step()
-        return result
-
-    def _inner_step(self, closure: Callable[[], Any] | None, others: dict[str, Any]) -> Any:
-        reducer, arguments = self.reducer, [closure] if closure else []
+        arguments = [closure] if closure else []
         if not session.has_peers():
             return self._plain_step(*arguments, **others)
-        if not self._strategy.is_synchronous:
+        sharding.refuse_second_division()
+        self._refuse_unknown()
+        if self._local:
+            self._local.begin()
+        if self._strategy.is_synchronous:
+            result = self._step_together(closure, others)
+        else:
             results: list[Any] = []
             apply = lambda _: results.append(self._plain_step(*arguments, **others))  # noqa: E731
-            self._strategy.apply(Update([], reducer.weights(), apply))
-            return results[0]
-        if not self._has_compared and reducer.weights():
-            self._compare()
-        if closure:
-            reducer.land()
-            result = self._plain_step(functools.partial(self._evaluate, closure), **others)
-        else:
-            if not self._skips:
-                self.synchronize()
-            result = self._step_those_landed(others)
-        self._stepped_at = reducer.rounds
+            self._strategy.apply(Update([], self._trained(), apply))
+            result = results[0]
+        if self._local:
+            self._local.after_step()
         return result
 
-    def _evaluate(self, closure: Callable[[], Any]) -> Any:
+    def _step_together(self, closure: Callable[[], Any] | None, others: dict[str, Any]) -> Any:
+        optimizer, groups = self._optimizer, stepping.groups_of(self._optimizer)
+        if closure:
+            self.group.land()
+            result = self._plain_step(functools.partial(self._evaluate, closure, groups), **others)
+        else:
+            stepping.before_step(optimizer, groups, self.group if self._leaves else None)
+            self._scale_to_sum()
+            result = self._step_those_landed(others)
+        stepping.after_step(optimizer, groups)
+        return result
+
+    def _evaluate(self, closure: Callable[[], Any], groups: list[Group]) -> Any:
         """A line search decides by the loss, so all workers must see the same."""
-        self._stepped_at = self.reducer.rounds
+        with internals.as_plain_tensors():
+            for weight in (weight for group in groups for weight in group.weights):
+                weight.resume()
         loss = closure()
-        self.synchronize()
+        stepping.before_step(self._optimizer, groups)
+        self._scale_to_sum()
         op = "sum" if self.options.op == Op.SUM else "mean"
-        name = self._strategy.options.name if self._local else None
+        name = self._strategy.options.name or None
         return loss if loss is None else push_pull(torch.as_tensor(loss).detach(), op=op, name=name)
 
     def _step_those_landed(self, others: dict[str, Any]) -> Any:
-        flights = self.reducer.in_flight()
+        for flight in self.group.flights.values():
+            if flight.has_update or not flight.can_be_left():
+                flight.land()
+        flights = [flight for flight in self.group.flights.values() if not flight.has_landed]
         if not flights:
             return self._plain_step(**others)
-        later = [(p, p.grad) for flight in flights for p in flight.parameters]
+        later = [
+            (w.parameter, gradient_of(w.parameter)) for f in flights for w in f.weights.values()
+        ]
         for parameter, _ in later:
-            parameter.grad = None
+            put_gradient(parameter, None)
         result = self._plain_step(**others)
         for parameter, gradient in later:
-            parameter.grad = gradient
+            put_gradient(parameter, gradient)
         # A scheduler will have changed the rates by the time of the update.
         groups = [
             {key: value if key == "params" else copy.deepcopy(value) for key, value in g.items()}
@@ -222,8 +250,4 @@ class Distributor:
                 internals.step_without_hooks(optimizer)
         finally:
             optimizer.param_groups = present
-
-
-def _sample(weights: list[Any], strides: list[int]) -> Tensor:
-    parts = (w.value.detach().reshape(-1)[::n] for w, n in zip(weights, strides, strict=True))
-    return torch.cat([part.float().cpu() for part in parts])
+        stepping.stamp(optimizer)

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 
 from kps.collectives.gradients import Options
-from kps.frontends.torch.reducer import Reducer
-from kps.frontends.torch.variables import broadcast_variables
+from kps.frontends.torch import everywhere, stepping  # noqa: F401 - The first hooks the optimizer.
+from kps.frontends.torch.reducer import Group
+from kps.frontends.torch.variables import Variable, broadcast_variables
 
 
 class DistributedDataParallel(torch.nn.Module):
@@ -19,9 +20,12 @@ class DistributedDataParallel(torch.nn.Module):
     def __init__(self, module: Any, broadcast_buffers: bool) -> None:
         super().__init__()
         self.module, self.broadcast_buffers = module, broadcast_buffers
+        stepping.refuse_elastic()
         broadcast_variables(module, 0, None)
-        self._reducer = Reducer(Options())
-        self._reducer.adopt(module.named_parameters())
+        self._group = Group(Options())
+        named = module.named_parameters()
+        self._group.adopt(Variable(p, name) for name, p in named if p.is_floating_point())
+        self._group.enrol()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         trains = self.training and torch.is_grad_enabled()
@@ -31,4 +35,4 @@ class DistributedDataParallel(torch.nn.Module):
         return self.module(*args, **kwargs)
 
     def no_sync(self) -> Any:
-        return self._reducer.paused()
+        return self._group.paused()

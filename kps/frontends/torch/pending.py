@@ -1,4 +1,4 @@
-"""Tensors whose values are still on their way, for `overlap="forward"`.
+"""Parameters whose update is still on its way, for `overlap="forward"`.
 
 Each belongs to a subclass for that time, which torch tells of every use. So a layer waits for just
 its own bucket, wherever and however the script reads it.
@@ -16,7 +16,7 @@ from kps.frontends.torch import internals
 from kps.ops.torch import backend
 
 # The properties that tell nothing of the values.
-_HARMLESS = ("grad", "requires_grad", "is_leaf", "shape", "ndim", "dtype", "device", "is_cuda")
+_HARMLESS = ("requires_grad", "is_leaf", "shape", "ndim", "dtype", "device", "is_cuda")
 _arrivals: dict[int, Callable[[], None]] = {}
 
 
@@ -24,8 +24,10 @@ class _Pending:
     __slots__ = ()
 
     @classmethod
+    @internals.not_compiled
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(getattr(function, "__self__", None), "__name__", "") in _HARMLESS:
+        attribute = getattr(function, "__self__", None)
+        if attribute is torch.Tensor.grad or getattr(attribute, "__name__", "") in _HARMLESS:
             with internals.as_plain_tensors():
                 return function(*args)
         for given in backend.flatten([args, kwargs or {}])[0]:

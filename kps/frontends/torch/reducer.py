@@ -1,97 +1,121 @@
-"""Averages gradients during the backward pass, so that they hold the mean when it returns.
+"""Averages the gradients of torch parameters, whatever each worker's loop has done to them.
 
-A bucket starts once all of its gradients are there. Averaging a second time changes nothing, so
-gradients may add up over any number of passes, and a bucket that gets more is just sent again.
+`step` is where the truth is known, so all that comes before it is a head start:
+
+- In a backward pass, a bucket leaves as soon as its gradients are there. Each bucket has a name of
+  its own, so their order does not matter, and no hook waits for another worker's pass.
+- At the end of a pass, and before a script uses a gradient that is still its own, the workers
+  *meet*: each reports what it has, and all send what any has added to (`reports.py`).
+- In `step`, a worker goes to meetings until all are there. So it takes part in passes that only
+  others make.
+
+Averaging a mean changes nothing, so gradients may add up over any number of meetings.
 """
 
+import collections
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 
+from kps.collectives import buckets, gradients
 from kps.collectives.gradients import Bucket, Options
-from kps.collectives.identity import ByIdentity
 from kps.collectives.request import Tensor
-from kps.errors import ConfigError
-from kps.frontends.torch import internals
-from kps.frontends.torch.census import Census
-from kps.frontends.torch.flight import Flight, average_at_once, planned
-from kps.frontends.torch.variables import Variable
+from kps.collectives.tensors import label_of
+from kps.engine.arrays import ArrayExchange
+from kps.engine.library import Op
+from kps.errors import ConfigError, KpsError, MismatchError
+from kps.frontends.torch import internals, reports
+from kps.frontends.torch.flight import Flight, gradient_of, put_gradient
+from kps.frontends.torch.reports import DENSE, Decision, Point, Report
+from kps.frontends.torch.watching import Use
+from kps.frontends.torch.weight import Weight, weight_of
+from kps.local import host
+from kps.ops.torch import backend
 from kps.ops.torch.gpu_check import check
 from kps.runtime import session
+from kps.runtime.job import Job
 
-_UNSEEN = (
-    "The model has used {} where Python cannot see it, as TorchScript does, before "
-    'overlap="forward" had updated it.'
-    "\n  Leave that argument out."
+_TITLE = "the exchange of gradients at a backward pass, a read of grad or a step"
+_PAUSED = (
+    "The gradient of {} is clipped or otherwise changed under no_sync(), where it is only this "
+    "worker's part.\n  Do that after the last backward pass, outside no_sync()."
 )
-_weights: ByIdentity["weakref.ref[Weight]"] = ByIdentity()
+_reducers: weakref.WeakKeyDictionary[Job, dict[str, "Reducer"]] = weakref.WeakKeyDictionary()
 
 
-class Weight(Variable):
-    """A parameter, and the one reducer that looks after it: that which asked last."""
+class Group:
+    """The parameters of one optimizer, in buckets.
 
-    def __init__(self, parameter: Tensor, name: str, reducer: "Reducer") -> None:
-        super().__init__(parameter, name)
-        self.reducer, self.is_stale = reducer, False
-        trains = parameter.requires_grad
-        parameter.requires_grad_(True)  # One that is frozen now may be trained later.
-        parameter.register_hook(lambda _: self.reducer.before_gradient(self))
-        parameter.register_post_accumulate_grad_hook(lambda _: self.reducer.after_gradient(self))
-        parameter.requires_grad_(trains)
+    Args:
+        watches: Whether a script can get at the gradients between the pass and the step.
 
-
-class Reducer:
-    """
     Attributes:
-        options: None while gradients are to stay the worker's own.
+        options: None while the gradients are to stay the worker's own.
         passes: How many backward passes make one exchange.
-        leaves: Whether a pass may return while buckets are in flight.
-        rounds: How many exchanges of all buckets it has made.
-        number: Its place among the job's optimizers.
+        count: What this worker's gradients count for, as in `Request`.
+        arrivals: The positions in the order of their first gradients, until that is set to None.
+        averaged: The weights that have been sent since this was last emptied.
+        steps_to_check: How many more steps may pass before the weights are compared.
         before_pass: Called before a pass may exchange anything.
     """
 
-    def __init__(self, options: Options | None) -> None:
-        self.options, self.passes, self.leaves, self.rounds = options, 1, False, 0
-        self.number = next(session.current().optimizer_numbers)
+    def __init__(self, options: Options | None, watches: bool = True) -> None:
+        self.options, self.watches, self.passes, self.number = options, watches, 1, 0
+        self.count: Tensor = None
+        self.weights: list[Weight] = []
+        self.variables: list[Any] = []
+        self.flights: dict[int, Flight] = {}
+        self.arrivals: dict[int, None] | None = {}
+        self.averaged: set[Weight] = set()
         self.before_pass: Callable[[], object] = lambda: None
-        self._weights: list[Weight] = []
-        self._flights: dict[int, Flight] = {}
+        self.zero_grads, self.has_passed, self.sends = 0, False, False
+        self._passes_made, self._is_paused, self.steps_to_check = 0, False, 0
         self._key: object = None
-        self._end: weakref.ref[object] | None = None  # Alive during a pass.
-        self._passes_made = 0
-        self._is_paused = self._sends = self._has_gradients = False
-        self._census: Census | None = None
-
-    def adopt(self, parameters: Iterable[tuple[str, Tensor]]) -> None:
-        for name, parameter in parameters:
-            if not parameter.is_floating_point() and not parameter.is_complex():
-                continue
-            if torch.nn.parameter.is_lazy(parameter):
-                raise ConfigError(f"{name} has no shape yet. Call the model on a batch first.")
-            if known := _weights.get(parameter):
-                weight = known()
-                assert weight  # Its parameter's hooks keep it.
-                weight.reducer.land()
-                weight.reducer = self
-            else:
-                _weights.setdefault(parameter, weakref.ref(weight := Weight(parameter, name, self)))
-            self._weights += [] if weight in self._weights else [weight]
-
-    def weights(self) -> list[Weight]:
-        with internals.as_plain_tensors():
-            return [w for w in self._weights if w.reducer is self and w.value.requires_grad]
-
-    def in_flight(self) -> list[Flight]:
-        return [flight for flight in self._flights.values() if not flight.has_landed]
+        self._reducer: Reducer | None = None
 
     @property
-    def is_behind(self) -> bool:
-        """Whether some pass has not been sent."""
-        return bool(self._passes_made)
+    def is_active(self) -> bool:
+        return bool(self.options) and session.has_peers()
+
+    @property
+    def reducer(self) -> "Reducer":
+        assert self.options
+        job, name, known = session.current(), self.options.name, self._reducer
+        if not (known and known.job() is job and known.name == name):
+            shared = _reducers.setdefault(job, {}) if self.watches else {}
+            self._reducer = known = shared[name] = shared.get(name) or Reducer(job, name)
+            known.add(self)
+        return known
+
+    def enrol(self) -> None:
+        """Takes a number now, since the order of first gradients may differ between workers."""
+        if self.is_active:
+            _ = self.reducer
+
+    def adopt(self, variables: Iterable[Any]) -> None:
+        """Takes over the parameters that `variables` have as their `value`."""
+        with internals.as_plain_tensors():
+            for variable in variables:
+                weight = weight_of(variable.value)
+                if (before := weight.owner) is self and self.watches:
+                    continue
+                if before and before.watches and self.watches:
+                    before.give_up(weight)
+                weight.owner, weight.name = self, label_of(variable)
+                self.weights.append(weight)
+                self.variables.append(variable)
+                if self.watches:
+                    weight.follow_assignments()
+                    weight.look()
+
+    def give_up(self, weight: Weight) -> None:
+        self.land()
+        del self.variables[(position := self.weights.index(weight))], self.weights[position]
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -101,90 +125,285 @@ class Reducer:
         finally:
             self._is_paused = before
 
+    def land(self) -> None:
+        """Waits for all gradients that are on their way, and sends no others."""
+        if self.flights and self.is_active:
+            with internals.as_plain_tensors():
+                self.reducer.conclude()
+        for flight in self.flights.values():
+            if all(weight.is_reported for weight in flight.weights.values()):
+                flight.land()
+
+    def zeroed(self) -> None:
+        """Notes a call of the optimizer's `zero_grad`."""
+        self._passes_made, self.zero_grads = 0, self.zero_grads + 1
+
+    def stepped(self) -> None:
+        self._passes_made, self.zero_grads, self.has_passed = 0, 0, False
+        for weight in self.weights:
+            weight.resume()
+
     def before_gradient(self, weight: Weight) -> None:
-        if not self._is_active():
-            self._sends = False
-            return
-        if not (self._end and self._end()):
-            self._begin_pass()
-        if weight.is_stale:
-            raise session.current().fail(ConfigError(_UNSEEN.format(weight.name)))
-        if self._sends and (flight := self._flights.pop(self._bucket_of.get(weight, -1), None)):
-            flight.land()  # The engine is reading what torch is about to add to.
+        if self.reducer.enter_pass(self):
+            self.before_pass()
+            self.reducer.conclude()
+            self.prepare()
+            self.sends = not self._is_paused and self._passes_made + 1 >= self.passes
+            self._awaited = [
+                {i for i in bucket.positions if self.weights[i].parameter.requires_grad}
+                for bucket in self.plan
+            ]
 
     def after_gradient(self, weight: Weight) -> None:
-        self._has_gradients = True
-        if not self._sends or weight not in self._bucket_of or session.current().replay:
-            return
-        self._awaited[self._bucket_of[weight]].discard(weight)
-        # In one order, since the workers' graphs may differ.
-        while self._next < len(self._plan) and not self._awaited[self._next]:
-            self._start(self._next)
-            self._next += 1
+        self.reducer.note_gradient(self)
+        self.has_passed = True
+        position, number = self._places[weight]
+        if self.arrivals is not None:
+            self.arrivals[position] = None
+        if self.sends and position in (awaited := self._awaited[number]):
+            awaited.remove(position)
+            if not awaited:
+                self._start_early(number)
 
-    def exchange_now(self) -> None:
-        """For gradients that no pass has sent."""
-        if self._is_active():
-            self._prepare()
-            self._finish(in_pass=False)
+    def end_pass(self) -> None:
+        self._passes_made = 0 if self.sends else self._passes_made + 1
+
+    def before_use(self, weight: Weight, use: Use) -> None:
+        reducer, needs_mean = self.reducer, use in (Use.READS, Use.CHANGES)
+        reducer.conclude()
+        if not weight.is_reported or (needs_mean and weight.own and not self._is_paused):
+            reducer.meet(Point.USE)
+        elif use is Use.CHANGES and weight.own:
+            raise session.current().fail(ConfigError(_PAUSED.format(weight.name)))
+        if weight.flight:
+            weight.flight.land()
+
+    def prepare(self) -> None:
+        """Plans the buckets, if the parameters or the job have changed."""
+        assert self.options
+        job, options = session.current(), self.options
+        forms = [(w, w.parameter.dtype, w.parameter.shape) for w in self.weights]
+        if (key := (weakref.ref(job), options, forms)) == self._key:
+            return
+        self.land()
+        self._key, self.flights, self._grows = key, {}, set[int]()
+        # A bucket costs Python's time in every step, and on one host there is no wire to hide.
+        most = 4 if job.local_size == job.size and self.watches else buckets.MOST
+        self.plan = gradients.plan(backend, self.variables, options, most)
+        if options.codec.is_low_rank and self.plan:
+            self.plan = [Bucket("", options.op, "", False, list(range(len(self.weights))))]
+            self._grows.add(0)
+        self._places = {
+            self.weights[i]: (i, number)
+            for number, bucket in enumerate(self.plan)
+            for i in bucket.positions
+        }
+        check.working_ways()  # Before any bucket, which a worker may start later than others.
+
+    def lacks_any(self) -> bool:
+        """Whether other workers may have a gradient that this one has not sent."""
+        return any(w.is_reported and w.parameter.requires_grad for w in self.weights) or any(
+            w.own and (w.is_reported or w.has_more) for w in self.weights
+        )
+
+    def early_buckets(self) -> list[int]:
+        """The buckets that have left since the last report."""
+        return [
+            number
+            for number, flight in self.flights.items()
+            if not next(iter(flight.weights.values())).is_reported
+        ]
+
+    def send(self, forms: dict[int, int], but: Sequence[int], count: Tensor, is_late: bool) -> None:
+        """Starts the gradients that a meeting has named, except those of the buckets in `but`."""
+        for number, bucket in enumerate(self.plan):
+            if number not in but and (positions := [i for i in bucket.positions if i in forms]):
+                if earlier := self.flights.get(number):
+                    earlier.land()
+                for i in positions:
+                    _give_form(self.weights[i], forms[i])
+                self._start(number, positions, self.count if count is None else count)
+                self.mark_sent(number, is_late)
+
+    def mark_sent(self, number: int, is_late: bool) -> None:
+        weights = self.flights[number].weights.values()
+        if any(weight.has_more for weight in weights):
+            self._grows.add(number)
+        for weight in weights:
+            weight.sent(is_late)
+        self.averaged.update(weights)
+
+    def _start_early(self, number: int) -> None:
+        """A bucket whose gradients have ever come in parts waits for the end of the pass."""
+        weights = {i: self.weights[i] for i in self.plan[number].positions}
+        if number in self._grows or not all(each.is_reported for each in weights.values()):
+            return
+        positions = [i for i, weight in weights.items() if weight.own]
+        if not positions or any(gradient_of(weights[i].parameter).is_sparse for i in positions):
+            return
+        if earlier := self.flights.get(number):
+            earlier.land()
+        self._start(number, positions, self.count)
+        for i in positions:
+            weights[i].is_reported = False
+
+    def _start(self, number: int, positions: list[int], count: Tensor) -> None:
+        assert self.options
+        whose = f"of optimizer {self.number}" if self.watches else "of the model"
+        name = f"{self.options.name} bucket {number + 1} {whose}".lstrip()
+        options = dataclasses.replace(self.options, name=name, in_place=True)
+        weights = {i: self.weights[i] for i in positions}
+        self.flights[number] = Flight(self.plan[number], weights, self.variables, options, count)
+
+
+@dataclasses.dataclass
+class _Meeting:
+    exchange: ArrayExchange
+    report: bytes
+    point: Point
+    groups: dict[int, Group]
+    early: dict[int, list[int]]
+
+
+class Reducer:
+    """Holds the meetings of all groups whose exchanges have one name.
+
+    One backward pass may reach other optimizers on each worker, so they must meet together.
+    """
+
+    def __init__(self, job: Job, name: str) -> None:
+        self.job, self.name, self._added = weakref.ref(job), name, 0
+        self._groups: weakref.WeakValueDictionary[int, Group] = weakref.WeakValueDictionary()
+        self._open: collections.deque[_Meeting] = collections.deque()
+        self._end: weakref.ref[object] | None = None  # Alive during a pass.
+        self._reached: dict[Group, bool] = {}  # In that pass, and whether it added to a gradient.
+        self.has_met = False
+
+    def add(self, group: Group) -> None:
+        group.number = self._added = self._added + 1
+        self._groups[group.number] = group
+        session.current().unfinished.add(self)
+
+    def enter_pass(self, group: Group) -> bool:
+        """Returns whether this is the first of the group's gradients in the present pass."""
+        if not (self._end and self._end()):
+
+            def end() -> None:
+                with internals.as_plain_tensors():
+                    self._end_pass()
+
+            self._end, self._reached = weakref.ref(end), {}
+            internals.after_backward(end)
+        is_first = group not in self._reached
+        self._reached.setdefault(group, False)
+        return is_first
+
+    def note_gradient(self, group: Group) -> None:
+        self._reached[group] = True
+
+    def meet(
+        self, point: Point, steps: Sequence[Group] = (), wants_check: bool = False
+    ) -> Decision:
+        """Returns once all gradients have left. In `step` or `synchronize`, all must be there."""
+        while True:
+            self._report(point, steps if point == Point.STEP else self._active(), wants_check)
+            decision = self._take_all()
+            if not decision.has_more and (point < Point.SYNCHRONIZE or decision.earliest >= point):
+                return decision
+
+    def conclude(self) -> None:
+        """Reads the outcome of the meeting that a pass has not waited for, if there is one."""
+        if self._open and self._take_all().has_more:
+            self.meet(Point.PASS)
 
     def land(self) -> None:
-        for flight in self.in_flight():
-            flight.land()
-        if self._census:
-            self._census.close()
+        for group in () if session.current().failure_raised else self._active():
+            group.land()
 
-    def _is_active(self) -> bool:
-        return bool(self.options) and session.has_peers()
+    def _active(self) -> list[Group]:
+        groups = list(self._groups.values())
+        return [group for group in groups if group.is_active and group.reducer is self]
 
-    def _begin_pass(self) -> None:
-        def end() -> None:
-            # torch.autograd.grad makes a pass that leaves the parameters alone.
-            sends, self._sends, self._end = self._sends, False, None
-            self._passes_made += self._has_gradients
-            if sends and self._has_gradients:
-                self._finish(in_pass=True)
-
-        unused = {id(p) for f in self.in_flight() if f.has_update for p in f.parameters}
-        for weight in self._weights:
-            weight.is_stale = id(weight.value) in unused
-        self._prepare()
-        self._sends = not self._is_paused and self._passes_made + 1 >= self.passes
-        self._end, self._has_gradients = weakref.ref(end), False
-        internals.after_backward(end)
-
-    def _prepare(self) -> None:
-        assert self.options
-        self.before_pass()
-        self.land()
-        own, job = self.weights(), session.current()
-        key = [job, self.options, *((w, w.value.dtype, w.value.shape) for w in own)]
-        if key != self._key:
-            # Each optimizer of a model has its own order, since one pass may serve several.
-            name = self.options.name or (f"optimizer {self.number}" if self.number > 1 else "")
-            self._options = dataclasses.replace(self.options, name=name, in_place=True)
-            self._key, self._own = key, own
-            self._plan: list[Bucket] = planned(own, self._options)
-            self._bucket_of = {own[i]: k for k, b in enumerate(self._plan) for i in b.positions}
-            job.unfinished.add(self)
-            check.working_ways()  # Before any bucket, which a worker may start later than others.
-        self._awaited = [{own[i] for i in bucket.positions} for bucket in self._plan]
-        self._flights, self._next = {}, 0
-
-    def _start(self, number: int) -> None:
-        self._flights[number] = Flight(self._plan[number], self._own, self._options)
-
-    def _finish(self, in_pass: bool) -> None:
-        self._passes_made, self.rounds = 0, self.rounds + 1
-        if not self._own:
+    def _end_pass(self) -> None:
+        # torch.autograd.grad makes a pass that leaves the gradients alone.
+        groups = [group for group, has_added in self._reached.items() if has_added]
+        self._end, self._reached = None, {}
+        for group in groups:
+            group.end_pass()
+        if not (senders := [group for group in groups if group.sends]):
             return
-        self._census = Census([each.value for each in self._own], self._options.name, in_pass)
-        if not self._plan:
-            average_at_once(self._own, self._options)
-        for number in range(len(self._plan)):
-            if number not in self._flights:
-                self._start(number)
-        for flight in self.in_flight():
-            flight.leave() if self.leaves and in_pass and flight.can_be_left() else flight.land()
-        if not self.in_flight():
-            self._census.close()
+        # A worker that has sent everything is not needed by the others, and so need not wait.
+        waits = any(group.lacks_any() for group in self._active())
+        self._report(Point.PASS, senders, False)
+        if waits:
+            self.conclude()
+
+    def _report(self, point: Point, offered: Sequence[Group], wants_check: bool) -> None:
+        groups, described, early = {g.number: g for g in self._active()}, {}, {}
+        for number, group in groups.items():
+            group.prepare()
+            early[number] = group.early_buckets()
+            for weight in group.weights:
+                weight.look()
+            offers = group in offered
+            described[number] = [weight.described(offers) for weight in group.weights]
+        steps = list(offered) if point == Point.STEP else []
+        report = Report(
+            point,
+            described,
+            [group.number for group in steps],
+            [group.zero_grads if group.has_passed else None for group in steps],
+            any(w.has_more and not w.is_reported for g in groups.values() for w in g.weights),
+            wants_check,
+        )
+        engine, data = session.current().engine, [np.frombuffer(own := report.encoded(), "uint8")]
+        exchange = ArrayExchange(engine, Op.GATHER, data, title=_TITLE, name=self.name)
+        self._open.append(_Meeting(exchange, own, point, groups, early))
+        self.has_met = True
+        for number, group in groups.items():
+            for bucket in early[number]:
+                group.mark_sent(bucket, is_late=False)
+
+    def _take_all(self) -> Decision:
+        while len(self._open) > 1:
+            self._take(self._open.popleft())
+        return self._take(self._open.popleft())
+
+    def _take(self, meeting: _Meeting) -> Decision:
+        job = session.current()
+        with job.explaining(KpsError):
+            parts = {rank: part.tobytes() for rank, part in meeting.exchange.result().items()}
+        first_with = {data: rank for rank, data in reversed(parts.items())}
+        # In Keras and in local mode, a worker that is absent does not count at all.
+        is_plain = all(group.watches for group in meeting.groups.values())
+        has_zeros = len(parts) < job.size and is_plain and not self.name.startswith(host.NAME)
+        try:
+            different = tuple(sorted((rank, data) for data, rank in first_with.items()))
+            decision = reports.decide(different, has_zeros)
+        except reports.Conflict as conflict:
+            group = meeting.groups.get(conflict.group)
+            name = group.weights[conflict.position].name if group and group.weights else ""
+            raise job.fail(MismatchError(str(conflict).format(name))) from None
+        is_late = meeting.point == Point.STEP != decision.earliest
+        count = float(first_with[meeting.report] not in decision.late) if decision.late else None
+        for number, forms in decision.forms.items():
+            meeting.groups[number].send(forms, meeting.early[number], count, is_late)
+        return decision
+
+
+def _give_form(weight: Weight, form: int) -> None:
+    """Puts zeros where only other workers have a gradient.
+
+    One that no worker has stays None, or an optimizer would apply weight decay and momentum to it.
+    """
+    parameter = weight.parameter
+    if (gradient := gradient_of(parameter)) is None and form == DENSE:
+        gradient = torch.zeros_like(parameter)
+    elif gradient is None:
+        indices = parameter.new_zeros(form, 0, dtype=torch.int64)
+        values = parameter.new_zeros(0, *parameter.shape[form:])
+        gradient = torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
+    elif gradient.is_sparse and form == DENSE:
+        gradient = gradient.to_dense()
+    put_gradient(parameter, gradient)
+    weight.keep(gradient)

@@ -1,14 +1,17 @@
 """A worker's part of a torch `Dataset` or `DataLoader`."""
 
+import functools
 import itertools
 import math
 import sys
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch.utils import data as utils
 
 from kps.collectives import objects
+from kps.collectives.identity import ByIdentity
 from kps.errors import ConfigError
 from kps.frontends import shards
 from kps.runtime import session
@@ -17,6 +20,42 @@ _OPTIONS = (
     "batch_size num_workers collate_fn pin_memory drop_last timeout worker_init_fn "
     "multiprocessing_context generator prefetch_factor persistent_workers"
 )
+_TWICE = (
+    "kps.shard has divided the data among the workers, and {} divides it again, so each epoch "
+    "would train on only a part.\n  {}"
+)
+_parts: ByIdentity[bool] = ByIdentity()
+
+
+def has_process_group() -> bool:
+    distributed = torch.distributed
+    return distributed.is_available() and distributed.is_initialized()  # type: ignore[no-any-return]
+
+
+def refuse_second_division() -> None:
+    """Before a step. A trainer that has made a process group also divides the data."""
+    if (job := session.current()) in shards.dividing and has_process_group():
+        who = "torch.distributed is initialised: the Hugging Face Trainer, Accelerate or Lightning"
+        fix = (
+            "Give such a trainer the whole data set, and leave out kps. In a loop of your own, "
+            "remove the call of init_process_group."
+        )
+        raise job.fail(ConfigError(_TWICE.format(who, fix)))
+
+
+_plain_init = utils.DistributedSampler.__init__
+
+
+@functools.wraps(_plain_init)
+def _refuse_part(sampler: Any, dataset: Any, *args: Any, **kwargs: Any) -> None:
+    _plain_init(sampler, dataset, *args, **kwargs)
+    while isinstance(dataset, utils.Subset) and sampler.num_replicas > 1:
+        if _parts.get(dataset):
+            raise ConfigError(_TWICE.format("a DistributedSampler", "Remove one of the two."))
+        dataset = dataset.dataset
+
+
+utils.DistributedSampler.__init__ = _refuse_part
 
 
 def takes(data: Any) -> bool:
@@ -109,7 +148,8 @@ def _of_dataset(dataset: Any) -> Any:
     rank, size = session.rank(), session.size()
     if isinstance(dataset, utils.IterableDataset):
         return _EveryNth(dataset, rank, size)
-    return utils.Subset(dataset, range(rank, len(dataset), size))
+    _parts.setdefault(part := utils.Subset(dataset, range(rank, len(dataset), size)), True)
+    return part
 
 
 def _check_same(dataset: Any) -> None:

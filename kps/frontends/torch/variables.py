@@ -17,6 +17,10 @@ class Variable:
     def __init__(self, value: Tensor, name: str) -> None:
         self.value, self.name = value, name
 
+    @staticmethod
+    def unnamed(position: int) -> str:
+        return f"parameter {position}"
+
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.value.shape)

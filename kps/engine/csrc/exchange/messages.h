@@ -81,6 +81,7 @@ struct Announce {
        has_data, data, on_device, parties, weight, count, stream, codec, encodable, update, digest);
   }
   bool is_poll() const { return op == KPS_GATHER && argument == KPS_POLL; }
+  bool is_last_words() const { return is_poll() && key.name.rfind(KPS_LAST_WORDS, 0) == 0; }
   bool scatters() const { return op <= KPS_MAX && argument == KPS_SCATTER; }
 };
 

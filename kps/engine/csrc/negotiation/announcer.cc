@@ -65,6 +65,11 @@ void Announcer::announce(const std::shared_ptr<Exchange>& exchange) {
     small_bytes_ += bytes;
   }
   transport_.tell(kNegotiator, Type::kAnnounce, encode(message));
+  if (!message.is_last_words() || plan_.self == kNegotiator) return;
+  small_bytes_ -= std::exchange(message.data, {}).size();
+  announced_.erase(message.key);
+  exchange->keep_input(plan_.self);
+  exchange->finish(KPS_DONE);
 }
 
 std::shared_ptr<Exchange> Announcer::on_match(const Match& match) {

@@ -72,7 +72,9 @@ void Negotiator::on_progress(int rank, const Progress& progress) {
 }
 
 void Negotiator::add(Waiting& waiting, int rank, Announce announce) {
-  if (waiting.by_rank.empty()) waiting.since = waiting.warned = running_time();
+  if (waiting.by_rank.empty() || (announce.is_last_words() && rank == kNegotiator)) {
+    waiting.since = waiting.warned = running_time();
+  }
   waiting.by_rank.emplace(rank, std::move(announce));
   check_nobody_left(waiting);
 }
@@ -130,8 +132,9 @@ std::vector<int> Negotiator::missing_from(const Waiting& waiting) const {
 bool Negotiator::waits_beside(int rank, const Announcements& poll) const {
   return std::any_of(waiting_.begin(), waiting_.end(), [&](const auto& other) {
     const std::string name = other.first.name.c_str();
-    return other.second.by_rank.count(rank) && other.second.first().parties.empty() &&
-           (name.empty() || name == poll.begin()->second.key.name.c_str()) &&
+    const Announce &theirs = other.second.first(), &own = poll.begin()->second;
+    return other.second.by_rank.count(rank) && theirs.parties.empty() && !theirs.is_last_words() &&
+           (name.empty() || name == own.key.name.c_str() || own.is_last_words()) &&
            !is_past(poll.begin()->first, other.first);
   });
 }
@@ -145,7 +148,10 @@ bool Negotiator::try_to_rule(const Waiting& waiting) {
   }
   const Announce& first = waiting.first();
   if (first.is_poll()) {
-    if (!missing_from(waiting).empty()) return false;
+    if (first.is_last_words() && !waiting.by_rank.count(kNegotiator)) return false;
+    const bool gives_up =
+        first.is_last_words() && running_time() - waiting.since > plan_.stall_timeout;
+    if (!gives_up && !missing_from(waiting).empty()) return false;
     rule(waiting.by_rank, false);
     return true;
   }
@@ -224,7 +230,8 @@ void Negotiator::rule(const Announcements& all, bool cancelled) {
   // Absent workers and ps tasks still serve, so they hear of every chunked exchange.
   const Bytes message = encode(verdict);
   for (int task = 0; task < plan_.task_count(); ++task) {
-    if (verdict.ruling == kChunked || all.count(task)) transport_.tell(task, Type::kMatch, message);
+    const bool waits = all.count(task) && (task == kNegotiator || !first.is_last_words());
+    if (verdict.ruling == kChunked || waits) transport_.tell(task, Type::kMatch, message);
   }
 }
 
@@ -365,6 +372,7 @@ std::string Negotiator::account() const {
     const std::vector<int> missing =
         waiting->by_rank.empty() ? std::vector<int>() : missing_from(*waiting);
     for (const auto& entry : waiting->by_rank) {
+      if (entry.second.is_last_words() && entry.first != kNegotiator) continue;
       if (!missing.empty() && told.insert(entry.first).second) ranks.push_back(entry.first);
     }
     if (ranks.empty()) continue;
@@ -378,11 +386,17 @@ std::string Negotiator::account() const {
 void Negotiator::tick() {
   // Only the oldest wait is reported: the buckets of one step all stall together.
   Waiting* oldest = nullptr;
+  bool has_last_words = false;
   for (auto& [key, waiting] : waiting_) {
-    if (!oldest || waiting.since < oldest->since) oldest = &waiting;
+    if (waiting.first().is_last_words()) {
+      has_last_words = true;
+    } else if (!oldest || waiting.since < oldest->since) {
+      oldest = &waiting;
+    }
   }
   if (!oldest && !barrier_.by_rank.empty()) oldest = &barrier_;
   if (oldest) check_stall(*oldest);
+  if (has_last_words) try_all();
 
   if (!done_since_) return;
   const bool expired = running_time() - *done_since_ > plan_.stall_timeout;

@@ -1,0 +1,125 @@
+"""What happens around the step of any torch optimizer, wrapped or not."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from kps.collectives.request import Tensor
+from kps.errors import ConfigError
+from kps.frontends.torch import drift, internals, sharding
+from kps.frontends.torch.reducer import Group, Reducer
+from kps.frontends.torch.reports import Point
+from kps.frontends.torch.variables import Variable
+from kps.frontends.torch.weight import known
+from kps.local import host
+from kps.runtime import session
+
+_NOT_ELASTIC = (
+    "A plain PyTorch loop cannot run under KPS_MIN_WORKERS: it would drop a lost worker's rows for "
+    "good, and never take that worker back.\n  Unset KPS_MIN_WORKERS and restart from a checkpoint "
+    "after a loss, or train with Keras's fit."
+)
+_trainees: weakref.WeakKeyDictionary[Any, drift.Trainee] = weakref.WeakKeyDictionary()
+
+
+def refuse_elastic() -> None:
+    if session.current().replay:
+        raise session.current().fail(ConfigError(_NOT_ELASTIC))
+
+
+def variables_of(optimizer: Any) -> Iterator[tuple[Variable, dict[str, Any]]]:
+    """Each parameter that can have a gradient, with its parameter group."""
+    position = 0
+    for group in optimizer.param_groups:
+        for i, parameter in enumerate(group["params"]):
+            names = group.get("param_names", ())
+            name = names[i] if i < len(names) else Variable.unnamed(position)
+            if torch.nn.parameter.is_lazy(parameter):
+                raise ConfigError(f"{name} has no shape yet. Call the model on a batch first.")
+            if parameter.is_floating_point() or parameter.is_complex():
+                position += 1
+                yield Variable(parameter, name), group
+
+
+def groups_of(optimizer: Any) -> list[Group]:
+    """Those that average its parameters. A parameter may belong to several optimizers."""
+    weights = (known(p) for group in optimizer.param_groups for p in group["params"])
+    owners = dict.fromkeys(weight.owner for weight in weights if weight)
+    return [group for group in owners if group and group.is_active]
+
+
+def before_step(optimizer: Any, groups: Sequence[Group], leaves: Group | None = None) -> None:
+    """Waits until the gradients hold the mean, except those of `leaves` that are on their way."""
+    by_reducer: dict[Reducer, list[Group]] = {}
+    for group in groups:
+        by_reducer.setdefault(group.reducer, []).append(group)
+    for reducer, own in by_reducer.items():
+        checks = not reducer.name.startswith(host.NAME)  # Local mode aligns its own weights.
+        is_due = checks and any(group.steps_to_check <= 0 for group in own)
+        with internals.as_plain_tensors():
+            is_due = reducer.meet(Point.STEP, own, is_due).wants_check
+        for group in own:
+            if group is not leaves:
+                group.land()
+            if is_due:
+                arrivals, group.arrivals = group.arrivals, None
+                order = None if arrivals is None else list(arrivals)
+                rates = [each.get("lr") or 0 for each in optimizer.param_groups]
+                drift.compare(group.variables, reducer.name, order, rates)
+                group.steps_to_check = drift.PERIOD
+            for weight in group.weights:
+                weight.release()
+
+
+def after_step(optimizer: Any, groups: Sequence[Group]) -> None:
+    with internals.as_plain_tensors():
+        for group in groups:
+            group.stepped()
+            group.steps_to_check -= 1
+    if not any(group.reducer.name.startswith(host.NAME) for group in groups):
+        _note_step(optimizer, bool(groups))
+
+
+def stamp(optimizer: Any) -> None:
+    """After an update that is made later than its step."""
+    if trainee := _trainees.get(optimizer):
+        trainee.stamp()
+
+
+def before_plain_step(optimizer: Any) -> None:
+    """Its gradients may be averaged all the same, as under `DistributedDataParallel`."""
+    sharding.refuse_second_division()
+    before_step(optimizer, groups_of(optimizer))
+
+
+def after_plain_step(optimizer: Any) -> None:
+    groups = groups_of(optimizer)
+    weights = (known(p) for group in optimizer.param_groups for p in group["params"])
+    # An optimizer inside one that is wrapped for asynchronous or local mode may differ for now.
+    if groups or not any(weight and weight.owner.watches for weight in weights):
+        after_step(optimizer, groups)
+
+
+def _note_step(optimizer: Any, is_wrapped: bool) -> None:
+    trainee = _trainees.get(optimizer)
+    if trainee and not (trainee.is_current and trainee.is_wrapped == is_wrapped):
+        trainee.abandon()
+        trainee = None
+    if not trainee:
+        variables = [
+            variable
+            for variable, group in variables_of(optimizer)
+            if not group.get("kps_local") and (is_wrapped or _is_a_replica(variable.value))
+        ]
+        if not variables:
+            return
+        refuse_elastic()
+        _trainees[optimizer] = trainee = drift.Trainee(optimizer, variables, is_wrapped)
+    trainee.stepped()
+
+
+def _is_a_replica(parameter: Tensor) -> bool:
+    """Other tensors that are optimised, such as adversarial inputs, are each worker's own."""
+    return type(parameter) is torch.nn.Parameter and not sharding.has_process_group()
