@@ -187,3 +187,29 @@ def test_checkpoint_waits_while_other_workers_hold_accumulated_gradients(pool, t
 
     models.assert_close(*pool.run(twice)[0])
     assert "Resuming at epoch 1, batch 7" in pool.logs[0]
+
+
+if BACKEND == "torch":
+
+    def test_buffers_of_a_torch_module_come_back_on_every_worker(pool, tmp_path):
+        def train(folder, epochs):
+            import torch
+
+            class Counting(torch.nn.BatchNorm1d):
+                def __init__(self):
+                    super().__init__(8)
+                    self.register_buffer("calls", torch.zeros(()))
+
+                def forward(self, x):
+                    self.calls += 1
+                    return super().forward(x)
+
+            module = Counting()
+            model = compiled(mlp(0, layers.TorchModuleWrapper(module)))
+            fit(model, *data(16), tmp_path / folder, epochs)
+            return [*(buffer.numpy() for buffer in module.buffers()), *state(model)]
+
+        pool.run(lambda: train("resumed", 1))
+        resumed = pool.run(lambda: train("resumed", 2))
+        assert "Resuming at epoch 2" in pool.logs[0]
+        assert_same_bits([*resumed, pool.run(lambda: train("straight", 2))[0]])

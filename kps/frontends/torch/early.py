@@ -51,6 +51,8 @@ class EarlyStart:
     def average(self, given: list[Tensor]) -> Averaged:
         means: dict[int, Tensor] = {}
         all_done = True
+        with internals.as_plain_tensors():
+            self._group.reducer.conclude()
         for positions, wait in self.start_all(given):
             own, done = wait()
             means |= zip(positions, own, strict=True)
@@ -64,7 +66,6 @@ class EarlyStart:
                 for weight, gradient in zip(group.weights, given, strict=True):
                     put_gradient(weight.parameter, gradient)
                 group.reducer.meet(Point.PASS)
-            group.reducer.conclude()
             flights, group.flights = list(group.flights.values()), {}
             sent = [[gradient_of(w.parameter) for w in f.weights.values()] for f in flights]
         return [

@@ -78,8 +78,8 @@ def after_step(optimizer: Any, groups: Sequence[Group]) -> None:
         for group in groups:
             group.stepped()
             group.steps_to_check -= 1
-    if not any(group.reducer.name.startswith(host.NAME) for group in groups):
-        _note_step(optimizer, bool(groups))
+        if not any(group.reducer.name.startswith(host.NAME) for group in groups):
+            _note_step(optimizer, bool(groups))
 
 
 def stamp(optimizer: Any) -> None:
