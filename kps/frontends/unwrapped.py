@@ -43,7 +43,8 @@ class _PlainTraining:
             values.update(keras.ops.convert_to_numpy(variable).tobytes())
         reports: dict[int, str] = {}
         with contextlib.suppress(*([PeerLostError] if job.presence else [])):
-            reports = objects.poll(_TITLE, f"{shapes.hexdigest()} {values.hexdigest()}", "kps end")
+            own = f"{shapes.hexdigest()} {values.hexdigest()}"
+            reports = objects.last_words(_TITLE, own, "keras")
         by_model: dict[str, dict[int, str]] = defaultdict(dict)
         for rank, report in reports.items():
             model, _, weights = report.partition(" ")

@@ -64,6 +64,7 @@ def init(resolver: Any = None, **settings: Any) -> None:
         if not job.alone:
             imports.follow("keras_tuner", "kps.frontends.keras.tuning")
             imports.follow("keras", "kps.frontends.unwrapped")
+            imports.follow("torch", "kps.frontends.torch.everywhere")
         if not job.alone and nvidia.may_have_gpu():
             pinning.arrange(job.local_rank, job.local_size)
         if job.local_rank == 0 and nvidia.lacks_its_gpu():

@@ -114,15 +114,14 @@ def test_workers_that_all_hang_are_reported_with_their_stacks(site, gil_holders,
     assert sum("Report" in task.output for task in tasks) == 1
 
 
-def test_keras_model_that_is_trained_apart_fails_every_worker(site):
-    for task in site.job(site.cluster(worker=2), script("train_unwrapped", "fit")).values():
-        task.fails(APART, "kps.DistributedOptimizer")
+def test_keras_model_that_is_trained_apart_fails_the_job(site):
+    launcher = site.start([*KPS, "run", "-n", 2, *script("train_unwrapped", "fit")])
+    launcher.fails(APART, "kps.DistributedOptimizer")
 
 
 def test_training_apart_is_noticed_outside_fit_and_in_an_elastic_job(site):
     command = warm_script("train_unwrapped", "batches")
-    for task in site.job(site.cluster(worker=2), command, KPS_MIN_WORKERS=1).values():
-        task.says(APART)
+    site.job(site.cluster(worker=2), command, KPS_MIN_WORKERS=1)["worker 0"].says(APART)
 
 
 @pytest.mark.parametrize("way", ["predict", "rank 0 alone", "average", "leave first"])
