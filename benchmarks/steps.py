@@ -73,21 +73,30 @@ class KpsOnTorch(systems.Kps):
         import torch
 
         from kps.collectives.gradients import Options
-        from kps.frontends.torch.reducer import Reducer
+        from kps.frontends.torch import internals
+        from kps.frontends.torch.reducer import Group
+        from kps.frontends.torch.reports import Own, Point
+        from kps.frontends.torch.variables import Variable
 
         if variant == "step":
             return _torch_step(arrays, self.kps.size(), lambda m: m, self.kps.DistributedOptimizer)
         tensors = list(map(torch.from_numpy, arrays))
         if variant != "exchange":
             return functools.partial(self.kps.push_pull, tensors, op="sum")
-        reducer = Reducer(Options())
+        group = Group(Options())
         for tensor in tensors:
             parameter = torch.nn.Parameter(torch.empty_like(tensor))
             parameter.grad = tensor.mul_(self.kps.size())  # So that the mean is the sum.
-            reducer.adopt([("weight", parameter)])
+            group.adopt([Variable(parameter, "weight")])
 
         def exchange() -> list[Any]:
-            reducer.exchange_now()
+            with internals.as_plain_tensors():
+                for weight in group.weights:
+                    weight.own = Own.BACKWARD
+                group.reducer.meet(Point.STEP, [group])
+            group.land()
+            for weight in group.weights:
+                weight.release()
             return tensors
 
         return exchange
