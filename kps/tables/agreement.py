@@ -29,6 +29,8 @@ def adopt_all(
         found = [own[i] for own in reports.values()]
         writes = {digest for each in found for digest in each.writes}
         table.absence.compare(writes, any(each.has_changed for each in found))
+        if wanted[i].is_loaded:  # A loaded model is meant to replace all that the others have.
+            continue
         for rank, each in zip(reports, found, strict=True):
             if each.id != wanted[i].id and set(each.writes) - set(wanted[i].writes):
                 raise session.current().fail(MismatchError(_DROPPED % (rank, table.label, root)))

@@ -38,6 +38,7 @@ class Identity(NamedTuple):
     seed: int
     has_changed: bool
     writes: tuple[str, ...] = ()  # A digest of the keys of each write since the last comparison.
+    is_loaded: bool = False  # Whether its rows have come from a file since then.
 
 
 class Table:
@@ -57,6 +58,7 @@ class Table:
         self._file: IO[bytes] | None = None
         self.key_count, self.absence = spec.input_dim or 2**64, newcomers.Absence(self.label)
         self._writes: list[str] = []
+        self._is_loaded = False
         self._define(spec, _new_id([spec.form, spec.replicas]), spec.seed, False)
         tables.handles.add(self.handle)
         weakref.finalize(self, _forget, self.handle).atexit = False  # type: ignore[misc]
@@ -69,7 +71,7 @@ class Table:
     @property
     def identity(self) -> Identity:
         spec, _, changed = tables.state_of(self.handle)
-        return Identity(spec.id, spec.seed, changed > 0, tuple(self._writes))
+        return Identity(spec.id, spec.seed, changed > 0, tuple(self._writes), self._is_loaded)
 
     @property
     def is_in_file(self) -> bool:
@@ -77,7 +79,8 @@ class Table:
 
     def adopt(self, other: Identity) -> None:
         """Becomes another worker's table."""
-        spec, own, self._writes = self.spec, self.identity, []
+        spec, own = self.spec, self.identity
+        self._writes, self._is_loaded = [], False
         if own.id != other.id:
             self._file = None
         if not self._file:
@@ -158,7 +161,8 @@ class Table:
         """`file` has its blocks, and is this table's from now on. `token` tells it from others."""
         spec = self.spec
         self._define(spec, _new_id([token, spec.replicas]), seed, False, file)
-        self._file, self._writes, self.absence.is_behind = file, [], False
+        self._file, self._writes, self._is_loaded = file, [], True
+        self.absence.is_behind = False
         if self._trains:
             self.serve()
 

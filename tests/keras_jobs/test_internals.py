@@ -259,6 +259,31 @@ def test_a_file_goes_by_way_of_the_disk_if_the_model_does_not_fit_in_memory(tmp_
     assert stores_while(mlp(0).save) == stores_while(keras.saving.load_model) == [True]
 
 
+def test_fit_reads_its_data_through_one_adapter_and_marks_its_validation():
+    made, model = [], mlp(0)
+    model.compile("sgd", "mse", run_eagerly=True)
+    sources = {
+        "tensorflow": internals.tf_batches,
+        "jax": internals.jax_batches,
+        "torch": internals.torch_batches,
+    }
+
+    def make(plain, *args, **kwargs):
+        made.append(adapter := plain(*args, **kwargs))
+        source = sources[BACKEND]
+        source.set(adapter, mock.Mock(wraps=source(adapter)))
+        return adapter
+
+    with (
+        internals.make_adapter.around(internals.make_adapter.owner, make),
+        mock.patch.object(type(model), "evaluate", return_value={}) as evaluate,
+    ):
+        model.fit(X, Y, validation_data=(X, Y), shuffle=False, verbose=0)
+    assert isinstance(made[0], internals.ArrayAdapter) and sources[BACKEND](made[0]).called
+    np.testing.assert_array_equal(next(iter(internals.numpy_batches(made[0])()))[0], X)
+    assert internals.is_validation.name in evaluate.call_args.kwargs
+
+
 def test_each_private_name_is_tested_here_and_named_nowhere_else():
     known = {k: v for k, v in vars(internals).items() if isinstance(v, internals.Private)}
     tested = set(re.findall(r"internals\.(\w+)", Path(__file__).read_text()))

@@ -120,7 +120,7 @@ def test_to_embedding_gives_a_model_that_needs_no_kps():
 def test_a_file_of_other_arguments_or_with_damaged_rows_is_refused(tmp_path):
     tower(embedding(Sharded(1))).save_weights(path := tmp_path / "m.weights.h5")
     with pytest.raises(ValueError, match="saved with max_rows=None, and this one has max_rows=9"):
-        tower(embedding(Sharded(1), max_rows=9)).load_weights(path)
+        tower(kps.layers.ShardedEmbedding(KEYS, WIDTH, max_rows=9)).load_weights(path)
     with h5py.File(path, "a") as file:
         rows = file["layers/sharded_embedding/vars"].pop("rows_1")[:]
         file["layers/sharded_embedding/vars/rows_1"] = rows[:-64]
