@@ -54,6 +54,9 @@ test-differential: $(VENV)/installed ## A thousand random Keras programs against
 	$(BIN)/kps build
 	$(BIN)/pytest -n 2 --dist worksteal tests/differential --programs 1000
 
+test-torch-loops: $(OTHERS)/installed ## A thousand random PyTorch loops against one process
+	KERAS_BACKEND=torch $(OTHERS)/bin/pytest -n 2 --dist worksteal tests/frameworks/test_torch_loops.py --loops 1000
+
 test-versions: ## The core tests on the oldest, a middle and the newest TensorFlow
 	PYTHON=$(PYTHON) tests/versions.sh
 
@@ -97,4 +100,4 @@ $(VENV)/installed-demo: pyproject.toml setup.py $(ENGINE_SOURCES)
 	$(BIN)/pip install -q -e '.[tensorflow,examples]'
 	touch $@
 
-.PHONY: demo test test-all test-backends lint docs format test-engine test-gpu-engine test-gpu test-differential test-versions test-install test-image bench chaos
+.PHONY: demo test test-all test-backends lint docs format test-engine test-gpu-engine test-gpu test-differential test-torch-loops test-versions test-install test-image bench chaos

@@ -118,4 +118,5 @@ def pytest_sessionfinish():
 
 def pytest_addoption(parser):
     parser.addoption("--programs", type=int, default=36, help="How many random programs to run.")
+    parser.addoption("--loops", type=int, default=30, help="How many random PyTorch loops to run.")
     parser.addoption("--faults", type=int, default=16, help="How many faults the storm has.")

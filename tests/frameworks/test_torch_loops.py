@@ -1,6 +1,5 @@
 """Random PyTorch loops on several workers, against one process."""
 
-import os
 from unittest import mock
 
 import numpy as np
@@ -15,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.s
 
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
-        metafunc.parametrize("seed", range(int(os.environ.get("TORCH_LOOPS", 80))))
+        metafunc.parametrize("seed", range(metafunc.config.getoption("loops")))
 
 
 def refusal(pool, loop):
@@ -71,6 +70,8 @@ REFUSED = [
     ({"fault": "max_norm", "table": "small"}, "max_norm"),
     ({"fault": "unwrapped", "optimizers": 2}, "not wrapped"),
     ({"passes": 3, "uneven": True, "clip": "norm"}, "optimizer.synchronize()"),
+    ({"fault": "unwrapped", "gradients": "masters"}, "not wrapped"),
+    ({"gradients": "masters", "looks": "first", "clip": "divide"}, "optimizer.synchronize()"),
     ({"no_sync": "all", "branches": True, "extra": "add"}, "optimizer.synchronize()"),
     ({"gradients": "assigned", "branches": True, "clip": "norm"}, "optimizer.synchronize()"),
 ]

@@ -105,7 +105,7 @@ class Loop:
         if self.gradients != "backward":
             self.table, self.no_sync = "none", "none"
             self.wrapper = self.wrapper.replace("parallel", "kps")
-        if self.gradients.startswith("masters"):
+        if self.gradients.startswith("masters") or self.compile == "step":
             self.freezes = False
         if self.table != "none":
             self.clip = "none" if self.clip != "divide" else self.clip
@@ -128,10 +128,11 @@ class Loop:
         uses = self.clip != "none" or self.scaler or self.extra != "none" or self.looks != "none"
         is_late = self.gradients != "backward" or self.no_sync == "all"
         differs = self.uneven or (self.branches and is_late)
-        # Rank 0 alone then waits for the mean, while the others wait for it in a collective.
-        waits_alone = self.looks == "loss" and (is_late or self.extra != "none")
+        # Rank 0 alone then waits for the mean, while the others scale or are in a collective.
+        go_on = self.looks == "loss" or (self.looks == "first" and self.clip == "divide")
+        waits_alone = go_on and (is_late or self.extra != "none")
         is_unclear = (uses and differs) or waits_alone
-        is_summed_by_hand = self.gradients == "added" and differs
+        is_summed_by_hand = self.gradients in ("added", "assigned") and self.passes > 1 and differs
         return self.fault != "none" or is_summed_by_hand or (is_unclear and not self.synchronize)
 
     def train(self, ranks):

@@ -25,6 +25,11 @@ def not_compiled_lazily(function: F) -> F:
     return torch._disable_dynamo(function)  # type: ignore[no-any-return]
 
 
+def is_tracing() -> bool:
+    """Whether the compiler is at work. It looks into real tensors, and only on some workers."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
 def outside_modes() -> Any:
     """A context in which tensors are real, even while the compiler is tracing."""
     return torch._C._DisableTorchDispatch()

@@ -24,7 +24,7 @@ def recipe_for(optimizer: Any) -> Recipe:
 class _Outer:
     def __init__(self, kind: Any, settings: dict[str, Any], values: Sequence[Array]) -> None:
         self._parameters = [torch.tensor(value) for value in values]
-        self._optimizer = kind(self._parameters)
+        self._optimizer = kind([{"params": self._parameters, "kps_local": True}])
         self._optimizer.param_groups[0].update(settings)
         # torch makes the state in the first step, and it must have its shapes from the start.
         self.step(list(map(np.zeros_like, values)), list(map(np.zeros_like, values)))

@@ -52,6 +52,7 @@ class Gradient(NamedTuple):
     form: int
     base: int
     own: int
+    changes: int  # How often it has been scaled or clipped since it was last sent or cleared.
 
 
 class Report(NamedTuple):
@@ -187,6 +188,12 @@ def _to_send(
         return None
     bases = {rank: each.base for rank, each in gradients.items()}
     _require_one_base({r: Base.MEAN if b == Base.LATE_MEAN else b for r, b in bases.items()})
+    last = max(report.point for report in reports.values())
+    # A worker that holds nothing had nothing to scale, unless it has yet to get there.
+    holders = {r: g for r, g in gradients.items() if g.own or g.base or reports[r].point < last}
+    if len({each.changes for each in holders.values()}) > 1:
+        low, high = (pick(holders, key=lambda r: holders[r].changes) for pick in (min, max))
+        raise _changed_on_some(high, low)
     if has_zeros and any(bases.values()):
         raise Conflict(
             "The gradient of {} is added to after its mean was taken, while some workers have "
@@ -201,7 +208,8 @@ def _to_send(
         if gradient.form == ABSENT and (reports[rank].point == Point.USE or how == Own.ADDITION):
             raise Conflict(
                 f"The gradients are being used or added to, but rank {rank} still lacks that of "
-                f"{{}}, which other workers have.\n  {_SYNCHRONIZE}"
+                f"{{}}, which other workers have.\n  {_SYNCHRONIZE} If you add up gradients "
+                "by hand, do so in tensors of your own, and assign each to grad once."
             )
     forms = {each.form for each in gradients.values()} - {ABSENT}
     return forms.pop() if len(forms) == 1 else DENSE
@@ -234,10 +242,14 @@ def _require_one_base(bases: Mapping[int, int]) -> None:
             "pass. For a pass on one worker alone, use torch.autograd.grad."
         )
     if bases[low] != bases[high]:
-        raise Conflict(
-            f"Rank {high} has clipped or scaled the gradient of {{}}, but rank {low} has not, as "
-            f"when they make different numbers of backward passes.\n  {_SYNCHRONIZE}"
-        )
+        raise _changed_on_some(high, low)
+
+
+def _changed_on_some(ahead: int, behind: int) -> Conflict:
+    return Conflict(
+        f"Rank {ahead} has clipped or scaled the gradient of {{}}, but rank {behind} has not, as "
+        f"when they make different passes or only one reads the gradients.\n  {_SYNCHRONIZE}"
+    )
 
 
 def _listed(numbers: Sequence[int]) -> str:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from kps.collectives.request import Tensor
 from kps.errors import ConfigError
 from kps.frontends.torch import drift, internals, sharding
 from kps.frontends.torch.reducer import Group, Reducer
@@ -108,18 +107,16 @@ def _note_step(optimizer: Any, is_wrapped: bool) -> None:
         trainee.abandon()
         trainee = None
     if not trainee:
-        variables = [
-            variable
-            for variable, group in variables_of(optimizer)
-            if not group.get("kps_local") and (is_wrapped or _is_a_replica(variable.value))
-        ]
-        if not variables:
+        variables = [each for each, group in variables_of(optimizer) if not group.get("kps_local")]
+        if not variables or not (is_wrapped or _trains_a_replica(optimizer)):
             return
         refuse_elastic()
         _trainees[optimizer] = trainee = drift.Trainee(optimizer, variables, is_wrapped)
     trainee.stepped()
 
 
-def _is_a_replica(parameter: Tensor) -> bool:
-    """Other tensors that are optimised, such as adversarial inputs, are each worker's own."""
-    return type(parameter) is torch.nn.Parameter and not sharding.has_process_group()
+def _trains_a_replica(optimizer: Any) -> bool:
+    """A single plain tensor, such as an adversarial input, is the worker's own."""
+    tensors = [each for group in optimizer.param_groups for each in group["params"]]
+    is_model = len(tensors) > 1 or any(isinstance(each, torch.nn.Parameter) for each in tensors)
+    return is_model and not sharding.has_process_group()

@@ -63,7 +63,7 @@ class _Watched(torch.Tensor):
         sets = name == "__set__"
         if sets or name == "__get__":
             name = getattr(function.__self__, "__name__", "")
-        if name in _HARMLESS:
+        if name in _HARMLESS or internals.is_tracing():
             with internals.as_plain_tensors():
                 return function(*args, **kwargs)
         first = Use.REPLACES if sets else _use_of(name)

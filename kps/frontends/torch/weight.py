@@ -67,6 +67,7 @@ class Weight:
         self.parameter, self.name = parameter, "a parameter"
         self.owner: Any = None
         self.base, self.own = Base.NOTHING, Own.NOTHING
+        self._changes = 0
         self.flight: Flight | None = None
         self.is_reported, self._is_set_aside = True, False
         self._tensors: list[Tensor] = []  # The gradient, and then its aliases.
@@ -107,21 +108,21 @@ class Weight:
     def described(self, offers: bool) -> Gradient:
         gradient = self._tensors[0] if self._tensors else None
         if not self.is_reported:
-            return Gradient(DENSE, self.base, self.own)
+            return Gradient(DENSE, self.base, self.own, self._changes)
         form = (
             ABSENT if gradient is None else gradient.sparse_dim() if gradient.is_sparse else DENSE
         )
-        return Gradient(form, self.base, self.own if offers else Own.NOTHING)
+        return Gradient(form, self.base, self.own if offers else Own.NOTHING, self._changes)
 
     def sent(self, is_late: bool) -> None:
         """Records that all workers know of its flight, so that its gradient counts as the mean."""
         self.base = Base.LATE_MEAN if is_late else Base.MEAN
         self.own = Own.BACKWARD if self._is_set_aside else Own.NOTHING
-        self.is_reported = True
+        self.is_reported, self._changes = True, 0
 
     def resume(self) -> None:
         """Takes up the watch again after a step, whose optimizer may have used the gradient."""
-        self.base = min(self.base, Base.MEAN)
+        self.base, self._changes = min(self.base, Base.MEAN), 0
         self.keep(gradient_of(self.parameter))
 
     def forget(self) -> None:
@@ -140,6 +141,7 @@ class Weight:
     def assigned(self, gradient: Tensor) -> None:
         self._require_reported()
         self.base, self.own = Base.NOTHING, Own.NOTHING if gradient is None else Own.ASSIGNMENT
+        self._changes = 0
         earlier = list(self._tensors) if self.flight and self.owner.watches else []
         self.keep(gradient)
         for tensor in earlier:
@@ -176,11 +178,12 @@ class Weight:
         if use in (Use.VIEWS, Use.READS):
             return
         if use in (Use.CLEARS, Use.REPLACES):
-            self.base, self.own = Base.NOTHING, Own.NOTHING
+            self.base, self.own, self._changes = Base.NOTHING, Own.NOTHING, 0
         if use in (Use.REPLACES, Use.ADDS):
             self.own = Own.ADDITION if use is Use.ADDS else Own.ASSIGNMENT
-        elif self.base:
-            self.base = Base.CHANGED_MEAN
+        elif use is not Use.CLEARS and (self.base or self.own):
+            self._changes += 1
+            self.base = Base.CHANGED_MEAN if self.base else Base.NOTHING
         self._version = internals.version(self._tensors[0])
 
     def _before_gradient(self) -> None:
