@@ -43,6 +43,7 @@ CASES = {
         defaults.defaults,
         frameworks.frameworks_network,
         frameworks.frameworks_one_host,
+        frameworks.drift,
         training.overlap,
         training.overhead,
         training.weighing,

@@ -2,8 +2,11 @@
 
 import contextlib
 import functools
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
+from unittest import mock
 
 from benchmarks import workloads
 from benchmarks.crew import JAX_AND_TORCH_PYTHON, Crew
@@ -86,6 +89,34 @@ def frameworks_one_host(names: Sequence[str]) -> list[Table]:
                     columns[f"{workload}, {variant}"] = race(entries, workload, 9, loops=3)
         tables.append(_table(f"{pair.title}, one host: milliseconds", columns, 1e-3))
     return tables
+
+
+def drift(names: Sequence[str]) -> list[Table]:
+    """What the comparison of weights costs a plain PyTorch loop, on 2 workers of one host."""
+    table = Table("PyTorch, one host: comparing the weights", ["", "one, ms", "share of the time"])
+    with Testbed(1) as bed, contextlib.ExitStack() as stack:
+        crew = PAIRS[0].crew(stack, bed, [0, 0]).join(PAIRS[0].ours)
+        for workload in WORKLOADS:
+            crew.call("prepare", workload, "step")
+            comparisons, total = crew.call("call", __name__, "time_comparisons", 500)[0]
+            table.add(workload, summary(comparisons), f"{sum(comparisons) / total:.2%}")
+    return [table]
+
+
+def time_comparisons(contestant: Any, steps: int) -> tuple[list[float], float]:
+    """Returns the seconds of each comparison within so many steps, and those of all the steps."""
+    from kps.frontends.torch import drift
+
+    compare, comparisons = drift.compare, []
+
+    def timed(*arguments: Any) -> None:
+        began = time.monotonic()
+        compare(*arguments)
+        comparisons.append(time.monotonic() - began)
+
+    with mock.patch.object(drift, "compare", timed):
+        began, ended = contestant.time("step", steps)
+    return comparisons, ended - began
 
 
 def _table(title: str, columns: Columns, unit: float) -> Table:

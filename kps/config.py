@@ -20,6 +20,9 @@ MADE_SECRET_VARIABLE = LAUNCHER_PREFIX + "MADE_SECRET"
 NO_SECRET = "none"
 # What the manual shows, or has shown, in a secret's place.
 _PLACEHOLDERS = ("replace-this-with-random-text", "<that text>")
+# Random base64 may begin with a slash too, but is all but sure to have a capital letter.
+_PATH = re.compile(r"(~|\.\.?|\$HOME)/\S+|(/[a-z0-9._-]+){2,}")
+_UNEXPANDED = re.compile(r"\$\(.*\)|`.*`|\$\{.*\}|\$[A-Z_]+")
 # They describe the cluster, and so are read with the launcher's own variables.
 _CLUSTER_VARIABLES = ("KPS_ALONE", "KPS_COORDINATOR", "KPS_SERVERS")
 
@@ -83,6 +86,11 @@ def _one_of(*choices: str) -> Callable[[str], str]:
     return parse
 
 
+def _log_level(text: str) -> str:
+    level = "warning" if text.lower() == "warn" else text
+    return _one_of("debug", "info", "warning", "error")(level)
+
+
 def _path(text: str) -> Path:
     return Path(os.path.expanduser(text)).absolute()
 
@@ -102,10 +110,20 @@ def secret_in(path: Path) -> str:
 def _secret(given: object, source: str) -> str:
     """No message may repeat the value, since that may be a real secret."""
     text = untyped(os.fsdecode(given) if isinstance(given, bytes) else str(given))
-    if isinstance(given, os.PathLike) or (text.startswith("/") and os.path.isfile(text)):
+    if isinstance(given, os.PathLike) or _PATH.fullmatch(text) or os.path.isfile(text):
         raise ConfigError(
             f"{source} is the path of a file, but must be the secret itself. Name the file in "
             f"{'secret_file' if source == 'secret' else 'KPS_SECRET_FILE'}."
+        )
+    if _UNEXPANDED.fullmatch(text):
+        raise ConfigError(
+            f"{source} is a command or a variable's name that no shell has replaced, so anyone "
+            "could guess it. Give the secret's text itself."
+        )
+    if text.lower() in _SWITCH:
+        raise ConfigError(
+            f"{source} is no switch. Give it a secret from `openssl rand -hex 16`, or `none` to "
+            "let anyone join."
         )
     if text.lower() in _PLACEHOLDERS:
         raise ConfigError(
@@ -152,7 +170,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "metrics_port": _port,
     "cache_dir": _path,
     "timeline": _path,
-    "log_level": _one_of("debug", "info", "warning", "error"),
+    "log_level": _log_level,
 }
 
 

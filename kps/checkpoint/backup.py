@@ -203,6 +203,7 @@ class Backup:
                 objects.survey("the wait for the servers of tables", None)
                 if job.rank == 0:
                     self._parts.check_shared()
+            self._directory.refuse_misplaced()
             return self._directory.names()
         except PeerLostError:
             raise
@@ -257,7 +258,7 @@ class Backup:
         except ValueError as error:
             problem = (
                 f"{where} does not fit this model: {brief(error)}.\n"
-                "  Its files are kept. Use another backup_dir."
+                "  Its files are kept. Build the model as it was, or use another backup_dir."
             )
             raise self._writer.fail(ConfigError(problem)) from error
         except Exception as error:  # It may be good, so an older one must not take its place.

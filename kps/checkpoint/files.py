@@ -16,6 +16,7 @@ from kps.storage.parts import CHECKPOINT
 
 FORMAT = 3
 _MANIFEST, _WEIGHTS = "manifest.json", "model.weights.h5"
+_EXAMPLE = "checkpoint-000000000-0000-00000000"
 _INSIDE = re.compile(rf"({UNFINISHED})?(manifest\.json|model\.weights\.h5|rows-[0-9a-f]{{8}}-\d+)")
 # Formats 1 and 2 have no folders. The names of their files begin with that of the checkpoint.
 _FLAT = re.compile(rf"(?:{UNFINISHED})?({CHECKPOINT})\.(?:weights\.h5|json|(rows)-\d+)")
@@ -72,6 +73,21 @@ class CheckpointDirectory:
         whole = [name for name in _folders(entries) if _MANIFEST in self.storage.names(name)]
         return sorted({*whole, *(name for name in flat if f"{name}.json" in entries)}, key=age_of)
 
+    def refuse_misplaced(self) -> None:
+        """Raises if there is a checkpoint that a resume would overlook, and no other."""
+        if self.names():
+            return
+        if self._is_checkpoint(""):
+            raise ConfigError(
+                f"{self.path} is one checkpoint, but backup_dir must be a directory of them.\n  To "
+                f"resume from it, give the directory that holds it under a name like {_EXAMPLE}."
+            )
+        for entry in filter(self._is_checkpoint, self.storage.names()):
+            raise ConfigError(
+                f"{self.path}/{entry} is a checkpoint whose name has been changed.\n  To resume "
+                f"from it, name it {_EXAMPLE}. To train from the start, move it away."
+            )
+
     def newest(self) -> list[str]:
         """Returns the checkpoint that the next save leaves in place, if there is one."""
         return [name for name in self.names() if name not in self.damaged][-1:]
@@ -117,6 +133,11 @@ class CheckpointDirectory:
 
     def clear(self) -> None:
         self._keep_only([])
+
+    def _is_checkpoint(self, folder: str) -> bool:
+        with contextlib.suppress(NotADirectoryError, PermissionError):
+            return {_MANIFEST, _WEIGHTS} <= set(self.storage.names(folder))
+        return False
 
     def _keep_only(self, kept: list[str]) -> None:
         entries = self.storage.names()

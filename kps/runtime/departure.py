@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, cast
 
 from kps.control.membership import Membership
 from kps.control.messages import name_in
-from kps.errors import KpsError, MismatchError, PeerLostError
+from kps.errors import ConfigError, KpsError, MismatchError, PeerLostError
 from kps.runtime import launcher, regrouping
 from kps.runtime.job import Job
 
@@ -46,8 +46,8 @@ def leave(job: Job, crash: BaseException | None) -> None:
     presence, lost = job.presence, is_lost(job, crash)
     # The launcher hears first, since the other tasks may exit before this process does.
     launcher.tell("leaving", "lost" if lost else "failed" if crash else "finished")
-    if isinstance(crash, MismatchError) and not lost:
-        launcher.blame(job.name, "", f"MismatchError: {crash}")
+    if isinstance(crash, MismatchError | ConfigError) and not lost:
+        launcher.blame(job.name, "", f"{type(crash).__name__}: {crash}")
     if presence and lost:
         presence.leave(0)
     elif presence and crash:

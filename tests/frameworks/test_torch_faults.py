@@ -20,8 +20,8 @@ def network():
     return nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.LayerNorm(4), nn.Linear(4, 1))
 
 
-def loss_of(model, step):
-    generator = torch.Generator().manual_seed(100 * step + kps.rank())
+def loss_of(model, step, rank=None):
+    generator = torch.Generator().manual_seed(100 * step + (kps.rank() if rank is None else rank))
     return (model(x := torch.randn(8, 4, generator=generator)) - x[:, :1]).square().mean()
 
 
@@ -80,10 +80,13 @@ def test_drift_is_noticed_within_100_steps(pool, cause):
         ] in message
 
 
-def test_drift_is_noticed_at_the_end_also_of_a_model_that_is_gone(pool):
+@pytest.mark.parametrize("loads_its_best", [False, True])
+def test_drift_is_noticed_at_the_end_also_of_a_model_that_is_gone(pool, loads_its_best):
     def run():
         optimizer = torch.optim.SGD((model := network()).parameters(), 0.05)
         train(model, optimizer, 3)
+        if loads_its_best:
+            model.load_state_dict(network().state_dict())
 
     assert "not wrapped" in pool.run(ending(run))[0]
 
@@ -180,6 +183,34 @@ def test_kept_gradients_and_hooks_after_accumulation_see_the_mean(pool):
         torch.testing.assert_close([kept.clone(), torch.tensor(seen)], list(kps.push_pull(own)))
 
     pool.run(run)
+
+
+@pytest.mark.parametrize("filled_by", ["backward", "backward into data", "copy_"])
+def test_gradients_that_are_views_of_one_buffer(pool, filled_by):
+    def run(ranks=None):
+        parameters = list((model := network()).parameters())
+        optimizer = torch.optim.SGD(parameters, 0.05) if ranks else wrapped(parameters)
+        flat = torch.zeros(sum(sizes := [each.numel() for each in parameters]))
+        for parameter, part in zip(parameters, flat.split(sizes), strict=True):
+            if filled_by == "backward into data":
+                parameter.grad = torch.zeros_like(parameter)
+                parameter.grad.data = part.view_as(parameter)
+            else:
+                parameter.grad = part.view_as(parameter)
+        for step in range(4):
+            loss = torch.stack([loss_of(model, step, rank) for rank in ranks or [None]]).mean()
+            if filled_by == "copy_":
+                flat.copy_(nn.utils.parameters_to_vector(torch.autograd.grad(loss, parameters)))
+                nn.utils.clip_grad_norm_(parameters, 0.1)
+            else:
+                flat.zero_()
+                loss.backward()
+                flat.mul_(0.1 / flat.norm())
+            optimizer.step()
+        return nn.utils.parameters_to_vector(parameters).detach().numpy()
+
+    for weights in pool.run(run):
+        np.testing.assert_allclose(weights, run([0, 1]), atol=1e-6)
 
 
 def test_batch_statistics_of_two_layers_are_never_mixed(pool):

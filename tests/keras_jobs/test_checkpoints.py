@@ -70,9 +70,9 @@ def test_outline_ignores_keras_numbering_and_names_every_other_difference():
     for build in (nested, lambda: Keyed("ab"), lambda: unnamed("ab")):
         check(build(), build())
     for saved, own, mention in [
-        (nested(), nested(skip=1), "batch_normalization/gamma, which this model lacks"),
+        (nested(), nested(skip=1), r"batch_normalization/gamma \(4,\), which this model lacks"),
         (nested(skip=1), nested(), "lacks the variable sequential/batch_normalization/gamma"),
-        (nested(), nested(width=3), r"forward_lstm/lstm_cell/kernel has the shape \(1, 8\)"),
+        (nested(), nested(width=3), r"lstm_cell/kernel has the shape \(1, 8\), .*weights\[2\]"),
         (nested(), nested(frozen=True), "was trained, and is now frozen"),
         (nested(frozen=True), nested(), "was frozen, and is now trainable"),
         (two_towers("ab"), two_towers("ba"), "another order, with the variable a_rows/embeddings"),
@@ -97,6 +97,21 @@ def test_sample_of_format_3_resumes_and_refuses_its_tables_in_another_order(pool
     resumed = pool.run(lambda: train("sample"))[0]
     assert "Resuming at epoch 4" in pool.logs[0]
     models.assert_close(resumed, pool.run(lambda: train("afresh"))[0])
+
+
+@pytest.mark.parametrize("mistake", ["is one checkpoint", "name has been changed"])
+def test_checkpoint_that_a_resume_would_overlook_is_an_error(pool, tmp_path, mistake):
+    def train(directory, epochs=1):
+        return fit(compiled(mlp(0, features=4)), *data(8, 4), directory, epochs)["loss"]
+
+    pool.run(lambda: train(tmp_path), n=1)
+    (tmp_path / "notes.txt").touch()
+    [saved] = tmp_path.glob("checkpoint-*")
+    best = saved.rename(tmp_path / "checkpoint-best")
+    given = best if mistake == "is one checkpoint" else tmp_path
+    pool.fail(lambda: train(given, 3), kps.ConfigError, mistake)
+    best.rename(tmp_path / "checkpoint-000000000-0000-00000000")  # As the message says.
+    assert len(pool.run(lambda: train(tmp_path, 3))[0]) == 2
 
 
 def test_rows_that_are_not_finite_never_replace_a_checkpoint(pool, tmp_path):

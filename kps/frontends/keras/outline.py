@@ -40,20 +40,29 @@ def outline_of(model: Any) -> Outline:
 def check_same(saved: Outline, own: Outline) -> None:
     """Raises a ValueError that names the first difference."""
     theirs, ours = ([name for name, _, _ in each["variables"]] for each in (saved, own))
-    if removed := Counter(theirs) - Counter(ours):
-        raise ValueError(f"it has the variable {next(iter(removed))}, which this model lacks")
-    if added := Counter(ours) - Counter(theirs):
-        raise ValueError(f"it lacks the variable {next(iter(added))}")
+    if removed := _surplus(saved, own):
+        raise ValueError(f"it has the variable {removed}, which this model lacks")
+    if added := _surplus(own, saved):
+        raise ValueError(f"it lacks the variable {added}")
     _check_order("variable", theirs, ours)
     # Layers that have no names may still be told apart by the inputs that they read.
     if Counter(saved["inputs"]) == Counter(own["inputs"]):
         _check_order("input", saved["inputs"], own["inputs"])
-    for (name, *then), (_, *now) in zip(saved["variables"], own["variables"], strict=True):
-        if then[0] != now[0]:
-            raise ValueError(f"its {name} has the shape {(*then[0],)}, and not {(*now[0],)}")
-        if then[1] != now[1]:
-            change = "trained, and is now frozen" if then[1] else "frozen, and is now trainable"
-            raise ValueError(f"{name} was {change}")
+    for i, (name, shape, trained) in enumerate(saved["variables"]):
+        (_, own_shape, trains), where = own["variables"][i], f"in model.weights[{i}]"
+        if shape != own_shape:
+            raise ValueError(f"{name} has the shape {(*shape,)}, but {(*own_shape,)} {where}")
+        if trained != trains:
+            change = "trained, and is now frozen" if trained else "frozen, and is now trainable"
+            raise ValueError(f"{name} {where} was {change}")
+
+
+def _surplus(one: Outline, other: Outline) -> str:
+    """Describes a variable that only `one` has. Its shape tells layers of one class apart."""
+    names, others = (Counter(name for name, _, _ in each["variables"]) for each in (one, other))
+    shaped, theirs = (Counter((v[0], (*v[1],)) for v in each["variables"]) for each in (one, other))
+    found = (f"{name} {shape}" for name, shape in shaped - theirs if names[name] > others[name])
+    return next(found, "")
 
 
 def _check_order(kind: str, theirs: list[str], ours: list[str]) -> None:

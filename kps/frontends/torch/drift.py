@@ -91,6 +91,7 @@ class Trainee:
             (v.value for v in variables), key=lambda p: (p.grad is None, p.numel())
         )
         self._stamp: tuple[int, Tensor] | None = None
+        self._early: Any = None  # Stands in at the end, if the script has loaded other weights.
         shapes = hash((is_wrapped, *(tuple(each.shape) for each in variables)))
         ledger.ordinals[shapes] += 1
         self.key = f"{shapes} {ledger.ordinals[shapes]}"
@@ -107,7 +108,12 @@ class Trainee:
         self._ledger.wrapped_steps += self.is_wrapped
         self._steps, self._last_seen = self._steps + 1, self._ledger.wrapped_steps
         self.stamp()
-        if not self.is_wrapped and self._steps % PERIOD == 0:
+        if self.is_wrapped:
+            return
+        if self._steps < PERIOD and self._steps.bit_count() == 1:
+            self._early = self._report()
+        elif self._steps % PERIOD == 0:
+            self._early = None
             # In a poll, since one worker may well have an optimizer that the others lack.
             _judge(objects.poll(_TITLE, json.dumps({self.key: self._report()}), "kps drift"))
 
@@ -126,8 +132,9 @@ class Trainee:
         with internals.as_plain_tensors(), internals.outside_modes():
             (versions, sample), now = self._stamp, self._sample()
             is_kept = now.dtype == sample.dtype and now.device == sample.device
-            if is_kept and versions == self._versions() and now.equal(sample) and not is_inner:
-                self._ledger.ended.append((self.key, self._report()))
+            is_kept = is_kept and versions == self._versions() and now.equal(sample)
+            if not is_inner and (report := self._report() if is_kept else self._early):
+                self._ledger.ended.append((self.key, report))
 
     def abandon(self) -> None:
         self._finalizer.detach()

@@ -337,6 +337,9 @@ class Reducer:
         self._report(Point.PASS, senders, False)
         if waits:
             self.conclude()
+        for group in senders:
+            if group.watches and any(weight.is_exposed for weight in group.weights):
+                group.land()
 
     def _report(self, point: Point, offered: Sequence[Group], wants_check: bool) -> None:
         groups, described, early = {g.number: g for g in self._active()}, {}, {}

@@ -61,6 +61,8 @@ class Weight:
         own: What has added to the gradient since then.
         flight: The exchange of its gradient, until that has landed.
         is_reported: False from the start of that exchange until a report has told of it.
+        is_exposed: Whether the script may hold its gradient's memory in a tensor that is not
+            watched, such as a slice or a flat buffer.
     """
 
     def __init__(self, parameter: Tensor) -> None:
@@ -69,7 +71,7 @@ class Weight:
         self.base, self.own = Base.NOTHING, Own.NOTHING
         self._changes = 0
         self.flight: Flight | None = None
-        self.is_reported, self._is_set_aside = True, False
+        self.is_reported, self.is_exposed, self._is_set_aside = True, False, False
         self._tensors: list[Tensor] = []  # The gradient, and then its aliases.
         self._version, self._hooks_seen = 0, 1
         trains = parameter.requires_grad
@@ -144,6 +146,7 @@ class Weight:
         self._changes = 0
         earlier = list(self._tensors) if self.flight and self.owner.watches else []
         self.keep(gradient)
+        self.is_exposed = gradient is not None
         for tensor in earlier:
             if self.flight and tensor is not gradient:
                 self.flight.watch(tensor)
@@ -152,7 +155,7 @@ class Weight:
         """Takes `gradient` as the one that it has seen, in its present version."""
         if not (self._tensors and gradient is self._tensors[0]):
             self.release()
-            self._tensors = [] if gradient is None else [gradient]
+            self._tensors, self.is_exposed = [] if gradient is None else [gradient], False
         if gradient is not None:
             self._version = internals.version(gradient)
             if self.owner.watches:
@@ -172,6 +175,8 @@ class Weight:
         if use is not Use.VIEWS and self.is_active:
             if use is Use.CLEARS:
                 self._require_reported()
+            self.look()
+            self.is_exposed |= use in (Use.READS, Use.REPLACES)
             self.owner.before_use(self, use)
 
     def after_use(self, use: Use) -> None:
