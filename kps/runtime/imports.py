@@ -13,22 +13,22 @@ from typing import Any
 
 def follow(library: str, hooks: str) -> None:
     """Imports the module `hooks` as soon as `library` has been imported."""
-    once_imported(library, functools.partial(importlib.import_module, hooks))
+    once_imported(library, hooks, functools.partial(importlib.import_module, hooks))
 
 
-def once_imported(library: str, action: Callable[[], object]) -> None:
-    """Calls `action` now or when `library` has been imported, in place of any earlier action."""
+def once_imported(library: str, purpose: str, action: Callable[[], object]) -> None:
+    """Calls `action` now or when `library` has been imported. It replaces one of that purpose."""
     if library in sys.modules:
         action()
         return
-    _finder.actions[library] = action
+    _finder.actions.setdefault(library, {})[purpose] = action
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
 
 
 class _Finder(importlib.abc.MetaPathFinder):
     def __init__(self) -> None:
-        self.actions: dict[str, Callable[[], object]] = {}
+        self.actions: dict[str, dict[str, Callable[[], object]]] = {}
         self._is_asking = False
 
     def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
@@ -44,7 +44,8 @@ class _Finder(importlib.abc.MetaPathFinder):
 
             def execute_both(module: ModuleType) -> None:
                 execute(module)
-                self.actions[name]()
+                for action in list(self.actions[name].values()):
+                    action()
 
             vars(spec.loader)["exec_module"] = execute_both
         return spec

@@ -22,7 +22,7 @@ def arrange(local_rank: int, local_size: int) -> None:
     # JAX would take three quarters of the memory, whatever NCCL and other workers need.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     for name, pin in {"tensorflow": _pin_tensorflow, "torch": _pin_torch, "jax": _pin_jax}.items():
-        imports.once_imported(name, functools.partial(pin, local_rank, local_size))
+        imports.once_imported(name, "pinning", functools.partial(pin, local_rank, local_size))
 
 
 def _pin_torch(local_rank: int, local_size: int) -> None:
