@@ -3,18 +3,16 @@
 import os
 from typing import Any
 
-import keras
-
 from kps.checkpoint.backup import Backup
 from kps.checkpoint.files import CheckpointDirectory
-from kps.frontends.keras import fit, internals
+from kps.frontends.keras import internals
+from kps.frontends.keras.run import LoopCallback, Run
 from kps.frontends.keras.weights_file import KerasWeightsFile
 from kps.frontends.tensorflow import gfile
-from kps.runtime import session
 from kps.storage.directory import open_storage
 
 
-class BackupAndRestore(keras.callbacks.Callback):
+class BackupAndRestore(LoopCallback):
     """Saves weights, optimizer state and position, and resumes from them in the next `fit`.
 
     Rank 0 writes. The job may resume with any number of workers, and one that has the files is
@@ -30,6 +28,8 @@ class BackupAndRestore(keras.callbacks.Callback):
         save_freq: `"epoch"`, or a number of batches.
         delete_checkpoint: Remove the checkpoints when `fit` has ended, as Keras's callback does.
     """
+
+    acts_alone = True
 
     def __init__(
         self,
@@ -47,31 +47,30 @@ class BackupAndRestore(keras.callbacks.Callback):
             )
         self.backup_dir, self.save_freq = os.fspath(backup_dir), save_freq
         self.delete_checkpoint = delete_checkpoint
-        self._driver: fit.Driver | None = None
         self._note_batches(0)
 
-    def set_model(self, model: Any) -> None:
-        super().set_model(model)
-        self._driver = fit.attach(model, even_alone=session.role() == "worker")
-
-    def on_train_begin(self, logs: Any = None) -> None:
-        if not ((driver := self._driver) and driver.active):
-            raise TypeError("kps.callbacks.BackupAndRestore works only in a worker's model.fit.")
+    def configure(self, run: Run) -> None:
+        if not run.trains:
+            return
         self._note_batches(0)
-        driver.backup = Backup(
+        run.backup = Backup(
             CheckpointDirectory(self.backup_dir, open_storage(self.backup_dir, gfile.open_url)),
-            driver.replica,
-            driver.others,
-            KerasWeightsFile(driver.replica, driver.others),
+            run.replica,
+            run.callbacks,
+            KerasWeightsFile(run.replica, run.callbacks),
             each_epoch=self.save_freq == "epoch",
             deletes=self.delete_checkpoint,
         )
 
+    def on_train_begin(self, logs: Any = None) -> None:
+        if not self.run:
+            raise TypeError("kps.callbacks.BackupAndRestore works only in a worker's model.fit.")
+
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if isinstance(self.save_freq, int) and self._driver:
+        if isinstance(self.save_freq, int) and self.run:
             seen = internals.batches_since_saving(self) + self.model.steps_per_execution
             is_due = seen >= self.save_freq
-            if is_due and (self.model.stop_training or self._driver.protocol.save()):
+            if is_due and (self.model.stop_training or self.run.protocol.save()):
                 seen = 0
             self._note_batches(seen)
 

@@ -2,16 +2,15 @@
 
 from typing import Any
 
-import keras
-
 from kps.collectives.objects import checked_root
 from kps.collectives.tensors import broadcast_variables
-from kps.frontends.keras import fit, spreading
+from kps.frontends.keras import spreading
 from kps.frontends.keras.replica import replica_of
+from kps.frontends.keras.run import LoopCallback, Run
 from kps.replica import sync
 
 
-class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
+class BroadcastGlobalVariablesCallback(LoopCallback):
     """Gives every worker the root's model and optimizer state before the first forward pass.
 
     It then keeps the workers together: through uneven data, early stopping and changes of the
@@ -24,16 +23,15 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
     def __init__(self, root_rank: int = 0) -> None:
         super().__init__()
         self.root_rank = root_rank
-        self._driver: fit.Driver | None = None
 
     def set_model(self, model: Any) -> None:
         super().set_model(model)
-        root = checked_root(self.root_rank)
-        self._driver = fit.attach(model)
-        if self._driver:
-            self._driver.root = root
+        checked_root(self.root_rank)
+
+    def configure(self, run: Run) -> None:
+        run.root = checked_root(self.root_rank)
 
     def on_train_begin(self, logs: Any = None) -> None:
-        if not (self._driver and self._driver.active):  # A custom loop is calling the hooks.
+        if not self.run:  # A custom loop is calling the hooks.
             broadcast_variables(sync.state(replica_of(self.model)), self.root_rank)
             spreading.spread_layer_state(self.model, self.root_rank)

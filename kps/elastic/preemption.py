@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterable
-from types import CodeType
 from typing import NamedTuple, NoReturn
 
 from kps.engine.library import State
@@ -28,11 +27,11 @@ class Preemption:
         halting: Whether the workers are to stop at once, and save.
     """
 
-    def __init__(self, fit: CodeType, saves: bool) -> None:
+    def __init__(self, saves: bool) -> None:
         self._job, self._saves = session.current(), saves
         self._hears_servers = saves and not self._job.alone and not self._job.replay
         self.halting = False
-        self._job.termination.defer(within=fit)
+        self._job.termination.defer()
         self._has_notice()
 
     def wish(self) -> Wish:
@@ -84,10 +83,14 @@ class Preemption:
             raise SystemExit(TERMINATED_STATUS)
 
     def end(self) -> None:
-        self._job.termination.release()
-        if self._hears_servers:
-            self._job.engine.heed_notices(False)
+        self.close()
         self.leave_if_asked()
+
+    def close(self) -> None:
+        """Lets a SIGTERM end the process at once again."""
+        self._job.termination.release()
+        if self._hears_servers and session.current_if_any() is self._job:
+            self._job.engine.heed_notices(False)
 
     def _has_notice(self) -> bool:
         return self._hears_servers and self._job.engine.heed_notices(True)

@@ -8,7 +8,7 @@ from kps.elastic.preemption import Preemption, Wish
 from kps.errors import ConfigError, PeerLostError
 from kps.local.rounds import Rounds, rounds_of
 from kps.replica import sync
-from kps.replica.interface import Callbacks, CallbackStates, Layout, Loop, Phase, Replica
+from kps.replica.interface import Callbacks, CallbackStates, Layout, Phase, Replica, Trainer
 from kps.runtime import encoding, replay, session
 from kps.runtime.replay import Position, ReplayLog
 
@@ -48,12 +48,12 @@ class Recovery:
         log: ReplayLog,
         replica: Replica,
         callbacks: Callbacks,
-        loop: Loop,
+        trainer: Trainer,
         preemption: Preemption,
         on_regroup: Callable[[], None],
     ) -> None:
         self._job, self._log, self._replica = session.current(), log, replica
-        self._callbacks, self._loop = callbacks, loop
+        self._callbacks, self._trainer = callbacks, trainer
         self._preemption, self._on_regroup = preemption, on_regroup
         self.started = self._leaves = False
         self._held: sync.Snapshot = []
@@ -117,7 +117,7 @@ class Recovery:
         self.first_step = max(theirs.batches for theirs in reports.values())
 
     def resume(self) -> None:
-        self._loop.rejoin()
+        self._trainer.rejoin()
         sync.restore(self._held)
         self._held = []
         if self._leaves:

@@ -1,9 +1,10 @@
 """What a front end provides, so that the rules of `fit` need no framework."""
 
+import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from kps.collectives.backend import Backend
 from kps.tables.table import Table
@@ -107,14 +108,68 @@ class Callbacks(Protocol):
         """For each that saves every so many batches: that number, and how many have passed."""
 
     def end_epoch(self, epoch: int) -> None:
-        """Rank 0's have got through it."""
+        """Called once rank 0's callbacks have finished this epoch."""
 
     def take_over(self) -> None:
         """Lets the idle ones catch up, if this worker has become rank 0."""
 
 
-class Loop(Protocol):
-    """The steps and metrics of one `fit`."""
+class Hooks(Protocol):
+    """Calls the script's callbacks, as Keras's `CallbackList` does."""
+
+    def on_train_begin(self) -> None: ...
+
+    def on_epoch_begin(self, epoch: int) -> None: ...
+
+    def on_train_batch_begin(self, batch: int) -> None: ...
+
+    def on_train_batch_end(self, batch: int, logs: Logs) -> None: ...
+
+    def on_epoch_end(self, epoch: int, logs: Logs) -> None: ...
+
+    def on_train_end(self, logs: Logs | None) -> None: ...
+
+    def on_test_begin(self) -> None: ...
+
+    def on_test_batch_begin(self, batch: int) -> None: ...
+
+    def on_test_batch_end(self, batch: int, logs: Logs) -> None: ...
+
+    def on_test_end(self, logs: Logs) -> None: ...
+
+
+class Call(NamedTuple):
+    """The batches for one call of a step function, and the numbers of the first and the last."""
+
+    first: int
+    last: int
+    batches: Iterator[Any]
+
+
+Calls = contextlib.AbstractContextManager[Iterator[Call]]
+
+
+class Evaluator(Protocol):
+    """The data, steps and metrics of one `evaluate`. Its methods are like a `Trainer`'s."""
+
+    @property
+    def stop(self) -> bool: ...
+
+    def reset_metrics(self) -> None: ...
+
+    def build(self) -> None: ...
+
+    def epoch(self) -> Calls: ...
+
+    def run(self, batches: Iterator[Any]) -> Logs: ...
+
+    def results(self, logs: Logs) -> Logs: ...
+
+    def merged_results(self, logs: Logs) -> Logs | None: ...
+
+
+class Trainer(Protocol):
+    """The data, steps and metrics of one `fit`."""
 
     @property
     def length(self) -> int | None:
@@ -122,6 +177,45 @@ class Loop(Protocol):
 
     @property
     def steps_per_call(self) -> int: ...
+
+    @property
+    def first_epoch(self) -> int | None:
+        """The epoch with which a callback has asked to begin, if one has."""
+
+    @property
+    def merges_metrics(self) -> bool: ...
+
+    def prepare(self, may_resume: bool) -> None:
+        """Called before the first epoch. With `may_resume`, it creates all variables."""
+
+    def build(self) -> tuple[list[str], ...]:
+        """Creates any variables that are missing, and returns `Plan.data`."""
+
+    def refresh(self) -> None:
+        """Readies the step function, if the script or a callback has had a new one made."""
+
+    def reset_metrics(self) -> None: ...
+
+    def epoch(self, done: int | None) -> Calls:
+        """Gives the calls that follow `done` batches, or no call if that is None.
+
+        A step that finds no batch raises StopIteration, which ends the `with` block.
+        """
+
+    def results(self, logs: Logs | None = None) -> Logs:
+        """Returns this worker's logs for the epoch so far, given those of its last step."""
+
+    def merged_results(self, logs: Logs, batches: int) -> Logs | None:
+        """Returns those of all workers together, if it merges metrics. All workers call it."""
+
+    def numbers_in(self, logs: Logs) -> Logs:
+        """Returns the part of the logs that can be sent to another worker."""
+
+    def validate(self, epoch: int) -> Logs:
+        """Returns the logs of the validation that is due after this epoch, if one is."""
+
+    def finalize_weights(self) -> None:
+        """Lets the optimizer make its last change, such as taking the moving averages."""
 
     def run(self, batches: Iterator[Any]) -> Logs:
         """Makes up to `steps_per_call` steps. Raises StopIteration if there is no batch."""

@@ -61,6 +61,7 @@ def init(resolver: Any = None, **settings: Any) -> None:
         children.tell_of(job, cluster)
         if warning := surroundings.of_cores(job):
             logger.warning("%s", warning)
+        imports.follow("keras", "kps.frontends.fit_patch")
         if not job.alone:
             imports.follow("keras_tuner", "kps.frontends.keras.tuning")
             imports.follow("keras", "kps.frontends.unwrapped")

@@ -5,8 +5,7 @@ import signal
 import sys
 import threading
 import time
-import traceback
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 from kps.engine import library
@@ -40,7 +39,6 @@ class Termination:
 
     def __init__(self) -> None:
         self._since: float | None = None
-        self._within: CodeType | None = None
         self._pid = os.getpid()
         self._own_handler: Any = None
         self._own_was_called = self._own_has_raised = False
@@ -69,9 +67,8 @@ class Termination:
         self._own_handler(number, frame)
         self._own_has_raised = False
 
-    def defer(self, within: CodeType | None = None) -> None:
-        """From now on, or only while that function runs. A handler of the script's own stays."""
-        self._within = within
+    def defer(self) -> None:
+        """Holds SIGTERM back until `release`. A handler of the script's own stays in place."""
         if _on_main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, self._on_signal)
 
@@ -80,9 +77,7 @@ class Termination:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        running = (caller.f_code for caller, _ in traceback.walk_stack(frame))
-        # A data loader's child inherits both this handler and the stack.
-        if os.getpid() != self._pid or (self._within and self._within not in running):
+        if os.getpid() != self._pid:  # A data loader's child inherits this handler.
             self.release()
             signal.raise_signal(number)
         elif self._since is None:

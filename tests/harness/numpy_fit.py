@@ -10,10 +10,10 @@ from kps.checkpoint.backup import Backup
 from kps.checkpoint.files import CheckpointDirectory
 from kps.collectives.gradients import Options
 from kps.ops.numpy import backend
-from kps.replica.interface import History
+from kps.replica.interface import Call, History
 from kps.storage.directory import open_storage
-from kps.training import strategies
-from kps.training.fit import FitProtocol
+from kps.training import loop, strategies
+from kps.training.protocol import FitProtocol
 
 FEATURES, RATE, MOMENTUM = 3, 0.05, 0.5
 
@@ -54,13 +54,13 @@ class Variable:
 
 
 class Model:
-    """It is its own `Replica`, `Callbacks`, `Loop` and `WeightsFile`.
+    """It is its own `Replica`, `Callbacks`, `Hooks`, `Trainer` and `WeightsFile`.
 
     Attributes:
         statistic: The mean of this worker's last batch, as batch normalisation would keep.
     """
 
-    backend, steps_per_call = backend, 1
+    backend, steps_per_call, first_epoch, merges_metrics = backend, 1, None, False
 
     def __init__(self, start=0.0, features=FEATURES, options=None, **choices):
         self.kernel = Variable("kernel", np.full(features, start))
@@ -74,30 +74,29 @@ class Model:
     def fit(self, data, epochs=1, *, root=0, backup=None, on_batch=None, on_epoch=None):
         self.length, self.stop = len(data), False
         self.strategy.attend()
-        protocol = FitProtocol(self, self, self, root, backup and self._backup(backup))
-        first = protocol.resume(self.fit.__code__) if protocol.may_resume else 0
-        for epoch in range(first or 0, epochs):
-            protocol.begin_epoch(epoch)
-            protocol.start_epoch(lambda: ([str(data[:1])],))
-            done = protocol.skipped_batches()
-            for number in range(len(data) if done is None else done, len(data)):
-                protocol.begin_step()
-                protocol.step(iter([data[number]]))
-                self.seen.append((epoch, number))
-                if on_batch:
-                    on_batch(protocol, epoch, number)
-                if self.stop:
-                    break
-            protocol.finish_training(lambda _: None)
-            protocol.share_logs({})
-            if on_epoch:
-                on_epoch(epoch)
-            protocol.end_epoch(is_last=epoch + 1 == epochs)
-            if self.stop:
-                break
-        protocol.begin_end()
-        protocol.end(epochs)
+        self._data, self._on_batch, self._on_epoch = data, on_batch, on_epoch
+        self._protocol = FitProtocol(self, self, self, root, backup and self._backup(backup))
+        loop.fit(self, self, self._protocol, range(epochs))
         return self.kernel.numpy()
+
+    def build(self):
+        return ([str(self._data[:1])],)
+
+    def epoch(self, done):
+        numbers = () if done is None else range(done, len(self._data))
+        return contextlib.nullcontext(Call(i, i, iter([self._data[i]])) for i in numbers)
+
+    def on_epoch_begin(self, epoch):
+        self._epoch = epoch
+
+    def on_train_batch_end(self, number, logs):
+        self.seen.append((self._epoch, number))
+        if self._on_batch:
+            self._on_batch(self._protocol, self._epoch, number)
+
+    def on_epoch_end(self, epoch, logs):
+        if self._on_epoch:
+            self._on_epoch(epoch)
 
     def run(self, batches):
         return self.run_one(next(batches))
@@ -167,11 +166,14 @@ class Model:
     def _none(self, *_, **__):
         return []
 
-    def _empty(self):
+    def _empty(self, *_):
         return {}
 
     accumulators = accumulated_batches = metric_state = optimizer_layout = build_optimizers = _none
     batch_saves = set_states = set_best_weights = optimizer_kinds = confirm = restart_logs = _none
     mark_logs = undo_logs = end_epoch = take_over = rejoin = _none
+    prepare = refresh = reset_metrics = finalize_weights = _none
+    on_train_begin = on_train_batch_begin = on_train_end = _none
+    results = merged_results = numbers_in = validate = _empty
     states = best_weights = layer_digests = outline = _empty
     training_weights = staticmethod(contextlib.nullcontext)

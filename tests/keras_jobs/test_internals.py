@@ -3,7 +3,6 @@
 import ast
 import contextlib
 import functools
-import inspect
 import re
 import threading
 from pathlib import Path
@@ -34,45 +33,26 @@ def noting(calls, owner, name):
         yield
 
 
-def test_fit_reaches_each_hook_in_order():
-    model, calls, sources = mlp(0), [], []
-    model.compile("sgd", "mse", run_eagerly=True)
-    model.make_train_function()
-    names = ["on_train_begin", "on_train_batch_begin", "on_train_batch_end", "on_epoch_end"]
-    callback = keras.callbacks.Callback()
-
-    def build(plain, iterator):
-        sources.append(iterator)
-        calls.append("build")
-        model.optimizer.build(model.trainable_weights)
-
-    def on_train_begin(_=None):
-        assert internals.running_epoch(sources[0]) is None
-        assert internals.code_of_fit() in [frame.frame.f_code for frame in inspect.stack(0)]
-        internals.initial_epoch.set(model, 2)
-
-    callback.on_train_begin = on_train_begin
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(internals.symbolic_build.around(model, build))
-        for name in names:
-            stack.enter_context(noting(calls, callback, name))
-        for name in ("train_function", internals.epoch_results.name):
-            stack.enter_context(noting(calls, model, name))
-        assert model.fit(X, Y, epochs=3, callbacks=[callback], verbose=0).epoch == [2]
-    results = internals.epoch_results.name
-    assert calls == ["build", *names[:2], "train_function", names[2], results, names[3]]
-    assert isinstance(sources[0], internals.EpochIterator)
-    assert internals.running_epoch(sources[0]) is not None
-    assert hooks.linked(sources[0]).arguments["x"] is X
+def test_what_the_loop_takes_from_the_model():
+    model, ready = mlp(0), keras.ops.array(1.0)
+    with pytest.raises(ValueError, match="compile"):
+        internals.assert_compiled(model)("fit")
+    model.compile("sgd", "mse", metrics=["mae"], run_eagerly=True)
+    internals.symbolic_build(model)(data_batch=(X, Y))
+    logs = internals.plain_logs(model.test_on_batch(X, Y, return_dict=True))
+    assert internals.plain_logs(internals.epoch_results(model)(dict.fromkeys(logs))) == logs
+    assert internals.results_of(model, {"own": {"inner": ready}}) == {"inner": 1.0}
+    assert internals.metrics_in_order(model)({"mae": 2, "loss": 1}) == [1, 2]
+    assert [internals.is_validation_due(model)(epoch, 2) for epoch in (0, 1)] == [False, True]
+    assert internals.initial_epoch(model) is None
+    assert [len(x) for x, _ in internals.split_validation((X, Y), 0.25)] == [6, 2]
 
 
-def test_epoch_iterator_takes_its_steps_from_one_method():
+def test_epoch_iterator_yields_numbers_and_then_an_iterator():
     source = internals.EpochIterator(tf.distribute.get_strategy(), x=X, y=Y, batch_size=4)
     assert internals.dataset(source).element_spec[0].shape[1:] == (6,)
-    steps = list(internals.enumerate_steps(source)())
+    steps = list(source)
     assert [step[0] for step in steps] == [0, 1] and hasattr(steps[0][-1], "__next__")
-    internals.enumerate_steps.set(source, lambda: iter(steps[1:]))
-    assert list(source) == steps[1:]
 
 
 def test_function_is_made_from_the_step():
@@ -274,14 +254,10 @@ def test_fit_reads_its_data_through_one_adapter_and_marks_its_validation():
         source.set(adapter, mock.Mock(wraps=source(adapter)))
         return adapter
 
-    with (
-        internals.make_adapter.around(internals.make_adapter.owner, make),
-        mock.patch.object(type(model), "evaluate", return_value={}) as evaluate,
-    ):
-        model.fit(X, Y, validation_data=(X, Y), shuffle=False, verbose=0)
+    with internals.make_adapter.around(internals.make_adapter.owner, make):
+        model.fit(X, Y, shuffle=False, verbose=0)
     assert isinstance(made[0], internals.ArrayAdapter) and sources[BACKEND](made[0]).called
     np.testing.assert_array_equal(next(iter(internals.numpy_batches(made[0])()))[0], X)
-    assert internals.is_validation.name in evaluate.call_args.kwargs
 
 
 def test_each_private_name_is_tested_here_and_named_nowhere_else():
@@ -317,24 +293,14 @@ def test_missing_name_is_an_error(monkeypatch):
 
 def bypass(name, model):
     """Makes Keras go round one hook, as a later version of it might."""
-    if name == "train_function":
-        model.make_train_function()
-        plain, kind = model.train_function, type("Cached", (type(model),), {})
-        kind.train_function = property(lambda _: plain, lambda *_: None)
-        model.__class__ = kind
-    elif name == internals.symbolic_build.name:
-        internals.symbolic_build(model)(data_batch=(X, Y))
-        vars(model)[name] = lambda **_: None
-    elif name == "compute_loss":
+    if name == "compute_loss":
         vars(model)["_compute_loss"] = lambda x, y, y_pred, **_: keras.ops.mean((y - y_pred) ** 2)
     else:
         optimizer = model.optimizer
         vars(optimizer)["apply"] = functools.partial(type(optimizer).apply, optimizer)
 
 
-@pytest.mark.parametrize(
-    "name", ["train_function", internals.symbolic_build.name, "compute_loss", "apply"]
-)
+@pytest.mark.parametrize("name", ["compute_loss", "apply"])
 def test_bypassed_hook_stops_training(pool, name):
     def train():
         model = mlp(0)

@@ -1,8 +1,9 @@
 """Keras's `fit`, optimizers, layers, metrics and files. Importing it puts kps's hooks in place."""
 
-from kps.frontends.keras import feed, fit, internals, layer_state, optimizer, step
+from kps.frontends import fit_patch  # noqa: F401
+from kps.frontends.keras import fit, internals, layer_state, optimizer, step  # noqa: F401
 from kps.frontends.keras.tables import updates
 
 internals.check()
-for _module in (feed, fit, layer_state, optimizer, step, updates):
+for _module in (layer_state, optimizer, step, updates):
     _module.install()

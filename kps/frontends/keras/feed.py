@@ -1,7 +1,8 @@
 """The batches of one `fit` or `evaluate`, where an epoch may begin late or with another shard."""
 
-import dataclasses
-from collections.abc import Callable, Iterator
+import contextlib
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -9,36 +10,35 @@ import numpy as np
 
 from kps.collectives.objects import survey
 from kps.frontends import shards
-from kps.frontends.keras import hooks, internals
-from kps.frontends.keras.backends import Runner, native
+from kps.frontends.keras import internals
+from kps.frontends.keras.backends import native
+from kps.frontends.keras.replica import replica_of
 from kps.frontends.optional import is_tf
 from kps.log import logger
+from kps.replica.interface import Call
 from kps.runtime import session
-
-_DATA = ("x", "y", "sample_weight")
-
-
-@dataclasses.dataclass
-class _Origin:
-    arguments: dict[str, Any]
-    cut: tuple[int, int] | None = None  # The rank and size that it has last followed.
-
-
-def install() -> None:
-    def note_arguments(plain: Any, source: Any, *args: Any, **kwargs: Any) -> None:
-        plain(source, *args, **kwargs)
-        hooks.link(source, _Origin(kwargs))
-
-    hooks.patch(internals.EpochIterator, "__init__", note_arguments)
 
 
 class Feed:
-    """Acts on the object through which Keras reads its data."""
+    """Reads the data through Keras's own iterator, so that every kind of input works.
 
-    def __init__(self, source: Any, runner: Runner) -> None:
-        self._source, self._origin, self._runner = source, hooks.linked(source), runner
-        self._data = {name: self._origin.arguments.get(name) for name in _DATA}
-        self.x = self._data["x"]
+    Args:
+        data: The arguments `x`, `y` and `sample_weight`.
+        options: Further arguments of `fit` that concern the data.
+    """
+
+    def __init__(
+        self, model: Any, data: Any, batch_size: int | None, steps: int | None, **options: Any
+    ) -> None:
+        self._model, self._runner, self.x = model, replica_of(model).runner, data[0]
+        self._data = dict(zip(("x", "y", "sample_weight"), data, strict=True))
+        self._options = options | {"batch_size": batch_size, "steps_per_epoch": steps}
+        self._options["steps_per_execution"] = model.steps_per_execution
+        if internals.BACKEND == "tensorflow":
+            self._options["distribute_strategy"] = model.distribute_strategy
+        self._source = internals.EpochIterator(**self._data, **self._options)
+        self._shard: tuple[int, int] | None = None  # The rank and size that it was last cut for.
+        self._peeked: Iterator[Call] | None = None
 
     @property
     def length(self) -> int | None:
@@ -48,36 +48,55 @@ class Feed:
     def spec(self) -> Any:
         return native.spec_of(self._source, self.x)
 
+    def rewind(self) -> None:
+        """Lets Keras build the model from the data, and goes back to the first batch."""
+        # A worker with no batch builds from another's `example` instead.
+        if internals.BACKEND == "tensorflow" or self.length != 0 or not session.has_peers():
+            internals.symbolic_build(self._model)(iterator=self._source)
+        self._source.reset()
+
     def example(self) -> Any:
-        """All workers call it. One that has no batch gets zeros like another's."""
+        """Returns zeros like another worker's batch, if this one has none. All workers call it."""
         if not any(survey("the question of who has no batch", self.length == 0).values()):
             return None
-        batch = next(self._runner.take(iter(internals.all_batches(self._source)())), None)
+        given = iter(internals.all_batches(self._source)())
+        batch = next(self._runner.singles(self._runner.open(given)), None)
         own = batch and keras.tree.map_structure(_zeros_like, batch)
         found = [each for each in survey("an example of a batch", own).values() if each is not None]
         return found[0] if found and batch is None else None
 
-    def follow(self) -> bool:
+    def peek(self) -> Any:
+        """Returns the first batch of the next epoch, or None. That epoch still has it."""
+        self._peeked = calls = self._calls(0)
+        if not (call := next(calls, None)):
+            return None
+        batch = next(rest := self._runner.singles(call.batches), None)
+        batches = rest if batch is None else itertools.chain([batch], rest)
+        self._peeked = itertools.chain([call._replace(batches=batches)], calls)
+        return batch
+
+    @contextlib.contextmanager
+    def epoch(self, done: int | None = 0) -> Iterator[Iterator[Call]]:
+        """As `Trainer.epoch`."""
+        calls, self._peeked = self._peeked or self._calls(done), None
+        self._runner.find_variables_again()
+        with self._source.catch_stop_iteration():
+            yield calls
+
+    def follow_membership(self) -> bool:
         """Takes this worker's shard under the present membership. Returns whether that is new."""
-        job, source, origin = session.current(), self._source, self._origin
-        if not job.generation or job.generation.number == 1 or origin.cut == (job.rank, job.size):
+        job = session.current()
+        if not job.generation or job.generation.number == 1 or self._shard == (job.rank, job.size):
             return False
-        data = self._cut_again()
-        if data is not None:
-            fresh, running = (
-                type(source)(**origin.arguments | data),
-                internals.running_epoch(source),
-            )
-            vars(source).update(vars(fresh))
-            internals.running_epoch.set(source, running)
-            hooks.link(source, origin)
-        elif not origin.cut and job.rank == 0:
+        if (data := self._cut_again()) is not None:
+            self._source = internals.EpochIterator(**self._data | data, **self._options)
+        elif not self._shard and job.rank == 0:
             logger.warning(
                 "The workers have changed, but this data cannot be divided among them anew, so "
                 "epochs may miss or repeat examples. Pass what kps.shard returns straight to fit, "
                 "with no validation_split, or shard a tf.data.Dataset."
             )
-        origin.cut = (job.rank, job.size)
+        self._shard = (job.rank, job.size)
         return data is not None
 
     def _cut_again(self) -> dict[str, Any] | None:
@@ -87,23 +106,15 @@ class Feed:
 
         return dict(self._data) if follows_membership(self.x) else None
 
-    def drive(self, begin_epoch: Callable[[], int | None], begin_step: Callable[[], None]) -> None:
-        """`begin_epoch` returns the number of batches to pass over, or None for all of them."""
-        source, lacks_a_step = self._source, native.NEEDS_A_STEP
-
-        def steps() -> Iterator[tuple[Any, ...]]:
-            nonlocal lacks_a_step
-            passed, count = begin_epoch(), source.steps_per_execution
-            for step in () if passed is None else internals.enumerate_steps(type(source))(source):
-                if step[0] + count > passed or not sum(1 for _ in self._runner.take(step[-1])):
-                    lacks_a_step = False
-                    begin_step()
-                    yield step
-            if lacks_a_step:
-                lacks_a_step = False
-                yield 0, 0, iter(())
-
-        internals.enumerate_steps.set(source, steps)
+    def _calls(self, done: int | None) -> Iterator[Call]:
+        if done is None:
+            return
+        # Older versions of Keras give a call one number, and newer ones its first and its last.
+        for *numbers, given in self._source:
+            call = Call(numbers[0], numbers[-1], self._runner.open(given))
+            is_done = call.first + self._source.steps_per_execution <= done
+            if not (is_done and list(self._runner.singles(call.batches))):
+                yield call
 
 
 def _zeros_like(leaf: Any) -> Any:

@@ -22,6 +22,10 @@ def link(owner: Any, state: T) -> T:
     return state
 
 
+def linking(owner: Any, state: object) -> contextlib.AbstractContextManager[None]:
+    return replaced(owner, _LINK, state)
+
+
 def patch(kind: Any, name: str, handler: Callable[..., Any]) -> None:
     """For good, on a class. `handler` gets the plain function, the instance and the arguments."""
     plain = getattr(kind, name)
@@ -66,30 +70,3 @@ def once_built(part: Any, stack: contextlib.ExitStack, action: Callable[[], obje
         action()
     else:
         stack.enter_context(around(part, "build", build))
-
-
-class NextCalls:
-    """Hooks on one object, each for just the next call of a method."""
-
-    def __init__(self, owner: Any) -> None:
-        self._owner = owner
-        self._hooks: dict[str, contextlib.AbstractContextManager[None]] = {}
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._hooks
-
-    def set(self, name: str, handler: Callable[..., Any]) -> None:
-        def once(*args: Any) -> Any:
-            self._drop(name)
-            return handler(*args)
-
-        if name not in self._hooks:
-            self._hooks[name] = around(self._owner, name, once)
-            self._hooks[name].__enter__()
-
-    def clear(self) -> None:
-        for name in list(self._hooks):
-            self._drop(name)
-
-    def _drop(self, name: str) -> None:
-        self._hooks.pop(name).__exit__(None, None, None)

@@ -4,9 +4,7 @@ tests/keras_jobs/test_internals.py states what kps assumes about each.
 """
 
 import contextlib
-import functools
 import importlib
-import inspect
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -105,12 +103,14 @@ make_function = Private("_make_function", _on("tensorflow", _Model))
 symbolic_build = Private(f"{'' if BACKEND == 'torch' else '_maybe'}_symbolic_build", _Model)
 epoch_results = Private("_get_metrics_result_or_logs", _Model)
 initial_epoch = Private("_initial_epoch")
-enumerate_steps = Private("_enumerate_iterator", EpochIterator)
-running_epoch = Private("_epoch_iterator")
+assert_compiled = Private("_assert_compile_called", _Model)
+is_validation_due = Private("_should_eval", _Model)
+metrics_in_order = Private("_flatten_metrics_in_order", _Model)
+split_validation = _imported("trainers.data_adapters.array_slicing", "train_validation_split")
+plain_logs = _imported("utils.python_utils", "pythonify_logs")
 dataset = Private("_distributed_dataset")
 all_batches = Private("_get_iterator", EpochIterator)
 async_train, async_test = Private("_async_train"), Private("_async_test")
-is_validation = Private("_use_cached_eval_dataset")  # An argument that fit gives to evaluate.
 wants_jit = Private("_jit_compile")
 
 # The objects through which Keras reads its data.
@@ -180,9 +180,9 @@ def layers_of(layer: Any) -> list[Any]:
     return list(flatten_layers(layer)())
 
 
-@functools.cache
-def code_of_fit() -> Any:
-    return inspect.unwrap(keras.Model.fit).__code__
+def results_of(model: Any, logs: dict[str, Any]) -> dict[str, Any]:
+    """Returns what Keras logs for an epoch whose last step has returned `logs`."""
+    return dict(plain_logs(epoch_results(model)(logs)))
 
 
 def is_keras_function(function: Any) -> bool:

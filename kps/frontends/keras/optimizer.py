@@ -15,13 +15,14 @@ from kps.collectives.request import Request, Tensor
 from kps.engine.library import Op
 from kps.errors import ConfigError
 from kps.frontends import guard
-from kps.frontends.keras import hooks, internals, local_variables, unattended
+from kps.frontends.keras import hooks, internals, local_variables
 from kps.frontends.keras.accumulation import Accumulation
 from kps.frontends.keras.backends import native
 from kps.frontends.keras.tables import updates
 from kps.runtime import session
 from kps.training import strategies
 from kps.training.strategies import Strategy, Update
+from kps.training.strategies.local import UNATTENDED
 
 backend = native.backend
 
@@ -42,7 +43,7 @@ def distribute(optimizer: Any, options: Options, *choices: Any) -> Any:
         )
     strategy = strategies.choose(backend, options, *choices)
     if strategy.method:
-        unattended.install(_is_local)
+        _guard_train_on_batch()
     if not (distributor := distributor_of(optimizer)):
         distributor = Distributor(innermost(optimizer), strategy)
     distributor.strategy.finish()
@@ -97,8 +98,20 @@ def distributor_of(optimizer: Any) -> "Distributor | None":
     return hooks.linked(innermost(optimizer))  # type: ignore[no-any-return]
 
 
-def _is_local(optimizer: Any) -> bool:
-    return bool((found := distributor_of(optimizer)) and found.strategy.method)
+def refuse_local_mode(model: Any) -> None:
+    """Called outside kps's loop, where a step that is traced already would train hosts apart."""
+    found = distributor_of(getattr(model, "optimizer", None))
+    if found and found.strategy.method and session.has_peers():
+        raise ConfigError(UNATTENDED)
+
+
+@functools.cache
+def _guard_train_on_batch() -> None:
+    def train_on_batch(plain: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        refuse_local_mode(model)
+        return plain(model, *args, **kwargs)
+
+    hooks.patch(keras.Model, "train_on_batch", train_on_batch)
 
 
 class Distributor:

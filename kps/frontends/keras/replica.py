@@ -31,7 +31,6 @@ class KerasReplica:
     """The `Replica` of `kps.replica.interface`, and the owner of all that kps keeps for a model.
 
     Attributes:
-        source: A weak reference to the data of the call of `fit` or `evaluate` that has just begun.
         loss_logs: By the name of the step.
         has_spread_layers: Whether the workers have compared what its layers hold.
     """
@@ -40,8 +39,7 @@ class KerasReplica:
 
     def __init__(self, model: Any) -> None:
         self.model, self.history, self.merge_rules = model, History(), MergeRules()
-        self.next_calls, self.runner = hooks.NextCalls(model), native.Runner(model)
-        self.source: Any = None
+        self.runner = native.Runner(model)
         self.loss_logs: dict[str, Any] = {}
         self.has_spread_layers = False
         self._buffers: Any = None

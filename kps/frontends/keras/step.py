@@ -103,7 +103,8 @@ def log(function: Any) -> loss_log.LossLog | None:
 
 
 def make_test_function(model: Any) -> None:
-    model.make_test_function(force=internals.is_keras_function(model.test_function))
+    is_stale = session.has_peers() and internals.is_keras_function(model.test_function)
+    model.make_test_function(force=is_stale)
 
 
 def for_tracing(model: Any, trains: bool) -> Any:

@@ -19,20 +19,17 @@ StepFunction = Callable[[Any], Logs]  # Of a batch. It reads and writes the vari
 class Runner(Protocol):
     """Calls one model's train and test functions, whose arguments differ between back ends."""
 
-    def serve(self, handler: Callable[[Iterator[Any]], Logs], trains: bool, *given: Any) -> Any:
-        """In place of such a function: has `handler` make that call's steps."""
+    def open(self, given: Any) -> Iterator[Any]:
+        """Returns the `batches` of one call, from what Keras's iterator has yielded for it."""
+
+    def singles(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """Yields the batches that `call` would use."""
 
     def call(self, function: Any, trains: bool, batches: Iterator[Any]) -> Logs:
         """Makes up to `steps_per_execution` steps. Raises StopIteration if there is no batch."""
 
-    def after_call(self) -> None:
-        """Before any callback sees the model."""
-
-    def take(self, iterator: Any) -> Iterator[Any]:
-        """Of the iterator that Keras reads, the batches of one call."""
-
-    def singles(self, batches: Iterator[Any]) -> Iterator[Any]:
-        """The same, of what a handler is given."""
+    def find_variables_again(self) -> None:
+        """Called before each pass over the data, since the script may have changed the model."""
 
 
 class Tape(Protocol):
@@ -61,16 +58,12 @@ class Native(Protocol):
     """
     Attributes:
         ERRORS: What a step raises when an exchange in it fails.
-        ENDS: What a function raises when its data has ended.
-        NEEDS_A_STEP: Whether Keras's `fit` fails if its first epoch has none.
         WIDE: The widest float.
     """
 
     backend: Backend
     gpu_check: GpuCheck
     ERRORS: tuple[type[Exception], ...]
-    ENDS: tuple[type[Exception], ...]
-    NEEDS_A_STEP: bool
     WIDE: str
     Runner: Callable[[Any], Runner]
     Tape: Callable[[], Tape]
@@ -79,6 +72,9 @@ class Native(Protocol):
 
     def hook_steps(self, wrap: Callable[[Any, StepFunction, bool], Any]) -> None:
         """Has Keras make its functions from `wrap(model, step, trains).run`, and link them."""
+
+    def set_training(self, model: Any, training: bool) -> None:
+        """Tells the layers, on a back end whose modules keep such a flag."""
 
     def refuse_replicas(self, model: Any) -> None:
         """Keras's own ways to distribute."""

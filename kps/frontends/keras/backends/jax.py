@@ -23,7 +23,6 @@ from kps.frontends.jax import recording
 from kps.frontends.keras import hooks, internals
 from kps.frontends.keras.backends import shaped
 from kps.frontends.keras.backends.shaped import (  # noqa: F401
-    ENDS,
     build,
     rows_in,
     sample,
@@ -37,7 +36,7 @@ from kps.ops.jax import backend as _backend
 from kps.ops.jax.gpu_check import check
 from kps.ops.jax.internals import is_tracing, outside_traces
 
-ERRORS, NEEDS_A_STEP = (jax.errors.JaxRuntimeError,), True
+ERRORS = (jax.errors.JaxRuntimeError,)
 WIDE = jax.dtypes.canonicalize_dtype("float64").name
 gpu_check, refuse_replicas = check, shaped.refuse_replicas
 
@@ -52,21 +51,15 @@ class Analysis(shaped.Analysis):
 class Runner:
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._groups: dict[bool, Groups] = {}
-        self._returned: object = None  # A part of the state that it has last given to Keras.
+        self._groups: dict[bool, tuple[Any, Groups]] = {}  # Finding them walks over all layers.
 
-    def serve(self, handler: Any, trains: bool, state: Any, iterator: Any) -> Any:
-        if state[0] is not self._returned:  # Keras has emptied them.
-            self._groups[trains] = _groups_of(self._model, trains)
-            _load(self._groups[trains], state)
-        self.after_call()
-        logs = handler(self.take(iterator))
-        state = _state_of(self._groups[trains])
-        self._returned = state[0]
-        return logs, state
+    def find_variables_again(self) -> None:
+        self._groups.clear()
 
     def call(self, function: Any, trains: bool, batches: Iterator[Any]) -> Any:
-        count, groups = self._model.steps_per_execution, self._groups[trains]
+        if trains not in self._groups or self._groups[trains][0] is not function:
+            self._groups[trains] = function, _groups_of(self._model, trains)
+        count, groups = self._model.steps_per_execution, self._groups[trains][1]
         if not (found := list(itertools.islice(batches, count))):
             raise StopIteration
         given = [internals.unstacked(found)] if count > 1 else found
@@ -74,13 +67,10 @@ class Runner:
         _load(groups, state)
         return logs
 
-    def after_call(self) -> None:
-        vars(self._model)[internals.jax_state.name] = None  # It would go over newer values.
-
     def singles(self, batches: Iterator[Any]) -> Iterator[Any]:
         return batches
 
-    def take(self, iterator: Any) -> Iterator[Any]:
+    def open(self, iterator: Any) -> Iterator[Any]:
         for given in itertools.islice(iterator, 1):
             if self._model.steps_per_execution == 1:
                 yield given
@@ -172,6 +162,10 @@ def change_state(model: Any, function: Callable[[Any], Any]) -> None:
     """Between training steps: gives the variables what `function` makes of their values."""
     groups = _groups_of(model, True)
     _load(groups, function(committed(_state_of(groups))))
+
+
+def set_training(model: Any, training: bool) -> None:
+    pass
 
 
 def check_jit(model: Any, updates: bool) -> bool:

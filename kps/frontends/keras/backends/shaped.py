@@ -18,8 +18,6 @@ from kps.frontends.reductions import Form, Kind, Mark, Node, Reached, Role
 from kps.log import logger
 from kps.runtime import session
 
-ENDS = (StopIteration,)
-
 
 def hook_making(make: Callable[[Any, bool, contextlib.ExitStack], Any]) -> None:
     """`make(model, trains, stack)` returns a step's link, and what Keras is to use as the step."""

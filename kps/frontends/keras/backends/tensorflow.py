@@ -19,8 +19,7 @@ from kps.ops.tensorflow import exchange
 from kps.ops.tensorflow.gpu_check import check
 from kps.runtime import session
 
-ERRORS, ENDS = (tf.errors.OpError,), (StopIteration, tf.errors.OutOfRangeError)
-NEEDS_A_STEP, WIDE = False, "float64"
+ERRORS, WIDE = (tf.errors.OpError,), "float64"
 Analysis, signature, filled, gpu_check = (
     reductions.Analysis,
     reductions.specs_of,
@@ -38,24 +37,26 @@ class Runner:
     def __init__(self, model: Any) -> None:
         self._model = model
 
-    def serve(self, handler: Any, trains: bool, iterator: Any) -> Any:
-        if isinstance(iterator, tf.data.Iterator):
-            iterators.end_in_background(iterator)
-        return handler(iterator)
-
-    def call(self, function: Any, trains: bool, batches: Any) -> Any:
-        return function(batches)
-
-    def after_call(self) -> None:
+    def find_variables_again(self) -> None:
         pass
 
-    def take(self, iterator: Any) -> Iterator[Any]:
+    def open(self, iterator: Any) -> Any:
+        if isinstance(iterator, tf.data.Iterator):
+            iterators.end_in_background(iterator)
+        return iterator
+
+    def call(self, function: Any, trains: bool, batches: Any) -> Any:
+        if isinstance(batches, tf.data.Iterator | tf.distribute.DistributedIterator):
+            return function(batches)
+        if not (found := list(self.singles(batches))):
+            raise StopIteration
+        return function(iter(found))
+
+    def singles(self, iterator: Any) -> Iterator[Any]:
         # Those of older TensorFlows do not end as a Python iterator does.
-        with contextlib.suppress(*ENDS):
+        with contextlib.suppress(StopIteration, tf.errors.OutOfRangeError):
             for _ in range(self._model.steps_per_execution):
                 yield next(iterator)
-
-    singles = take
 
 
 class Tape(tf.GradientTape):
@@ -104,6 +105,10 @@ def hook_steps(wrap: Any) -> None:
 
 def refuse_replicas(model: Any) -> None:
     exchange.refuse_replicas(model.distribute_strategy)
+
+
+def set_training(model: Any, training: bool) -> None:
+    pass
 
 
 def check_jit(model: Any, updates: bool) -> bool:

@@ -15,7 +15,6 @@ from kps.errors import ConfigError
 from kps.frontends.keras import hooks, internals
 from kps.frontends.keras.backends import shaped
 from kps.frontends.keras.backends.shaped import (  # noqa: F401
-    ENDS,
     build,
     rows_in,
     sample,
@@ -30,7 +29,7 @@ from kps.ops.torch import backend as backend
 from kps.ops.torch.gpu_check import check
 
 ERRORS: tuple[type[Exception], ...] = ()
-NEEDS_A_STEP, WIDE = False, "float64"
+WIDE = "float64"
 gpu_check, filled = check, early.filled
 
 
@@ -54,21 +53,19 @@ class Runner:
     def __init__(self, model: Any) -> None:
         self._model = model
 
-    def serve(self, handler: Any, trains: bool, batches: list[Any]) -> Any:
-        return handler(iter(batches))
+    def find_variables_again(self) -> None:
+        pass
+
+    def open(self, batches: Any) -> Iterator[Any]:
+        return iter(batches)
 
     def call(self, function: Any, trains: bool, batches: Iterator[Any]) -> Any:
-        if not (found := list(self.take(batches))):
+        if not (found := list(self.singles(batches))):
             raise StopIteration
         return function(found)
 
-    def after_call(self) -> None:
-        pass
-
-    def take(self, iterator: Any) -> Iterator[Any]:
-        return itertools.islice(iterator, self._model.steps_per_execution)
-
-    singles = take
+    def singles(self, batches: Iterator[Any]) -> Iterator[Any]:
+        return itertools.islice(batches, self._model.steps_per_execution)
 
 
 class Tape(torch.enable_grad):
@@ -145,6 +142,10 @@ def refuse_replicas(model: Any) -> None:
             "torch.distributed is initialised, so Keras would also wrap this model in "
             "DistributedDataParallel.\n  Remove the call of init_process_group."
         )
+
+
+def set_training(model: Any, training: bool) -> None:
+    model.train(training)
 
 
 def check_jit(model: Any, updates: bool) -> bool:

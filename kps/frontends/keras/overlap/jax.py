@@ -32,7 +32,7 @@ class Steps:
         self._update = jax.jit(self._updated, donate_argnums=0)
 
     def __call__(self, state: Any, iterator: Iterator[Any]) -> Any:
-        for batch in self._runner.take(iterator):
+        for batch in self._runner.open(iterator):
             state = native.committed(state)
             if self._handles:
                 logs, state, handles = self._next(state, self._handles, batch)

@@ -35,7 +35,7 @@ class Steps:
 
     def __call__(self, iterator: Iterator[Any]) -> Any:
         # Taken here, because Keras 3.8 would run the update in a step that then finds no batch.
-        batches = list(replica_of(self._model).runner.take(iterator))
+        batches = list(replica_of(self._model).runner.singles(iterator))
         if not batches:
             raise StopIteration
         logs = None if self._pending else self._first(iter([batches.pop(0)]))

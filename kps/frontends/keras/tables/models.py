@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 from kps.errors import ConfigError
-from kps.frontends.keras import hooks, internals
+from kps.frontends.keras import fit, hooks
 from kps.frontends.keras.backends import native
 from kps.frontends.keras.optimizer import innermost
 from kps.frontends.keras.replica import has_plain_step
@@ -63,7 +63,7 @@ def is_merged(options: dict[str, Any]) -> bool:
     listed = list(
         _all_in(given if hasattr(given, "callbacks") else SimpleNamespace(callbacks=given))
     )
-    is_validation = internals.is_validation.name in options
+    is_validation = fit.running_validation(given) is not None
     return is_validation or any(getattr(each, "merges_metrics", False) for each in listed)
 
 

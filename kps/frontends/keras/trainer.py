@@ -1,20 +1,25 @@
 """Runs a model's train function in a `fit` on several workers."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 
 from kps.errors import ConfigError, PeerLostError
-from kps.frontends.keras import internals, metrics, overlap, step
+from kps.frontends import guard
+from kps.frontends.keras import internals, local_variables, metrics, overlap, step
 from kps.frontends.keras.backends import native
 from kps.frontends.keras.callback_state import running
+from kps.frontends.keras.feed import Feed
 from kps.frontends.keras.optimizer import innermost
-from kps.frontends.keras.replica import KerasReplica, has_plain_step
+from kps.frontends.keras.replica import has_plain_step
+from kps.frontends.keras.run import Run
 from kps.frontends.keras.tables import links
+from kps.frontends.tensorflow import datasets
 from kps.ops.checkers import checked_by_caller
 from kps.replica import sync
-from kps.replica.interface import Logs
+from kps.replica.interface import Call, Logs
 from kps.runtime import session
 from kps.tables import table as tables
 
@@ -31,14 +36,14 @@ _KERAS_BACKUP = (
 )
 
 
-class KerasLoop:
-    """The `Loop` of `kps.replica.interface`."""
+class KerasTrainer:
+    """The `Trainer` of `kps.replica.interface`."""
 
-    def __init__(
-        self, replica: KerasReplica, callbacks: Any, merges_metrics: Callable[[], bool]
-    ) -> None:
-        self._job, self._replica, self._model = session.current(), replica, replica.model
-        self._callbacks, self._merges_metrics = callbacks, merges_metrics
+    def __init__(self, run: Run, feed: Feed, validate: Callable[[int], Logs]) -> None:
+        self._run, self._feed, self._replica, self._model = run, feed, run.replica, run.model
+        self._job, self._callbacks = session.current(), run.hooks
+        self.validate, self.reset_metrics = validate, run.model.reset_metrics
+        self._is_built = False
         self._function: Any = None
         self._overlap: Any = None
         self._is_confirmed = self._must_show_exchange = False
@@ -55,8 +60,68 @@ class KerasLoop:
     def steps_per_call(self) -> int:
         return int(self._model.steps_per_execution)
 
-    def follow_function(self) -> None:
-        """Readies the train function, whenever the script or a callback has had a new one made."""
+    @property
+    def first_epoch(self) -> int | None:
+        return internals.initial_epoch(self._model)  # type: ignore[no-any-return]
+
+    @property
+    def merges_metrics(self) -> bool:
+        return self._run.merges_metrics
+
+    def prepare(self, may_resume: bool) -> None:
+        model, backup = self._model, self._run.backup
+        self.refresh()
+        # A loaded table goes to the servers now, where a lost server can still be outlasted.
+        for table in links.tables_among(model.weights if backup else model.trainable_weights):
+            table.prepare_to_train()
+            tables.warn_of_too_few_copies(table)
+        if not may_resume:
+            return
+        # State is about to be loaded, and the first batch is not known yet.
+        self._run.build(self._feed.spec)
+        if not self._job.alone:
+            feature = "BackupAndRestore" if backup else "KPS_MIN_WORKERS"
+            local_variables.refuse(model.weights, feature)
+        self._note_built()
+        if self._job.replay:
+            self._survives, self._spec = True, self._feed.spec
+            self._trace()
+
+    def build(self) -> tuple[list[str], ...]:
+        if self._is_built:
+            return [], datasets.identity_of(self._feed.x)
+        self.refresh()
+        batch = self._run.build_from_first_batch(self._feed)
+        self._note_built()
+        return datasets.identity_of(batch), datasets.identity_of(self._feed.x)
+
+    @contextlib.contextmanager
+    def epoch(self, done: int | None) -> Iterator[Iterator[Call]]:
+        if self._feed.follow_membership():
+            self._callbacks.set_params({**self._callbacks.params, "steps": self._feed.length})
+        native.set_training(self._model, True)
+        with self._feed.epoch(done) as calls:
+            yield calls
+        native.set_training(self._model, False)
+
+    def results(self, logs: Logs | None = None) -> Logs:
+        model = self._model
+        return internals.results_of(model, model.get_metrics_result() if logs is None else logs)
+
+    def merged_results(self, logs: Logs, batches: int) -> Logs | None:
+        if not self.merges_metrics or self._job.alone:
+            return None
+        own, log = self.results(logs) if batches else {}, step.log(self._model.train_function)
+        return metrics.merge(self._replica, log, own, batches)
+
+    def numbers_in(self, logs: Logs) -> Logs:
+        return metrics.plain(logs)
+
+    def finalize_weights(self) -> None:
+        if isinstance(optimizer := self._model.optimizer, keras.optimizers.Optimizer):
+            optimizer.finalize_variable_values(self._model.trainable_weights)
+
+    def refresh(self) -> None:
         job, model = self._job, self._model
         if self._function and self._function is model.train_function:
             return
@@ -83,20 +148,6 @@ class KerasLoop:
         if self._survives:
             self._trace()
 
-    def prepare_tables(self, saves: bool) -> None:
-        """A loaded one goes to the servers now, where a lost server can still be outlasted."""
-        for table in links.tables_among(
-            self._model.weights if saves else self._model.trainable_weights
-        ):
-            table.prepare_to_train()
-            tables.warn_of_too_few_copies(table)
-
-    def prepare_to_resume(self, spec: Any) -> None:
-        self.follow_function()
-        if self._job.replay:
-            self._survives, self._spec = True, spec
-            self._trace()
-
     def run(self, batches: Iterator[Any]) -> Logs:
         with checked_by_caller():
             logs = self._replica.runner.call(self._overlap or self._function, True, batches)
@@ -117,7 +168,7 @@ class KerasLoop:
         if failed and failed[0] is batch:  # Keras's metrics have counted it once already.
             sync.restore(failed[1])
             self.restart_logs()
-        before, logged, undo = self._updates(), _copies(self._metric_state), []
+        before, logged, undo = self._updates(), copies_of(self._metric_state), []
         if self._needs_undo:
             undo = logged + sync.snapshot([*model.variables, *self._replica.optimizer_state()])
         try:
@@ -133,36 +184,13 @@ class KerasLoop:
         self._note_steps(1)
         return logs
 
-    def test(self, function: Any, batches: Iterator[Any]) -> Logs:
-        """One call of the test function, and another if its lookups have met a lost task."""
-        job, runner = self._job, self._replica.runner
-        if not (job.replay and self._replica.tables()):
-            return runner.call(function, False, batches)
-        if not (held := list(runner.singles(batches))):
-            raise StopIteration
-        before, log = _copies(self._replica.metric_state()), step.log(function)
-
-        def once() -> Logs:
-            with checked_by_caller():
-                logs = runner.call(function, False, iter(held))
-                has_failed = tables.flush()
-            if has_failed:
-                self._model.reset_metrics()  # The first step may have made more of them.
-                sync.restore(before)
-                if log:
-                    log.keep_first(log.steps)
-                job.check()
-            return logs
-
-        return tables.surviving(once)
-
     def confirm(self, has_exchanged: bool) -> None:
         if self._is_confirmed or self._job.alone:
             return
         self._is_confirmed, self._metric_state = True, self._replica.metric_state()
         if self._must_show_exchange and not has_exchanged:
             raise self._job.fail(ConfigError(_NOT_DISTRIBUTED))
-        if self._merges_metrics():
+        if self.merges_metrics:
             metrics.check(self._replica)
 
     def restart_logs(self) -> None:
@@ -173,7 +201,7 @@ class KerasLoop:
     def mark_logs(self, batches: int) -> None:
         if self._metric_state and (log := step.log(self._function)):
             self._marks = dict(list(self._marks.items())[-1:])
-            self._marks[batches] = _copies(self._metric_state), log.steps
+            self._marks[batches] = copies_of(self._metric_state), log.steps
 
     def undo_logs(self, batches: int) -> None:
         if (mark := self._marks.get(batches)) and (log := step.log(self._function)):
@@ -181,12 +209,17 @@ class KerasLoop:
             log.keep_first(mark[1])
 
     def collect_metrics(self, batches: int, logs: Logs | None) -> Logs | None:
-        if not self._merges_metrics():
+        if not self.merges_metrics:
             return logs
         return metrics.collect(self._replica, step.log(self._function), logs or {}, batches)
 
     def rejoin(self) -> None:
         native.gpu_check.rehearse_if_new()
+
+    def _note_built(self) -> None:
+        self._is_built = True
+        self.refresh()  # Taking the root's vocabulary drops the traces.
+        guard.supervise(self._model.weights)
 
     def _note_steps(self, count: int) -> None:
         if log := step.log(self._function):
@@ -208,7 +241,7 @@ class KerasLoop:
         return [int(counter.numpy()) for counter in self._counters]
 
 
-def _copies(variables: list[Any]) -> sync.Snapshot:
+def copies_of(variables: list[Any]) -> sync.Snapshot:
     return list(zip(variables, native.copies(variables), strict=True))
 
 

@@ -1,12 +1,11 @@
-"""The fit protocol: keeps the workers together through one `fit` or `evaluate`.
+"""The fit protocol: what the workers settle with each other at each point of one `fit`.
 
-A front end calls these methods in the order in which they stand here.
+`kps.training.loop` calls these methods in the order in which they stand here.
 """
 
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from types import CodeType
 from typing import Any, NamedTuple, TypeVar
 
 from kps.checkpoint.backup import Backup, Resumption
@@ -16,14 +15,13 @@ from kps.engine.library import Absence
 from kps.local import host
 from kps.local.rounds import Rounds, rounds_of
 from kps.replica import sync
-from kps.replica.interface import Callbacks, CallbackStates, Logs, Loop, Phase, Replica
+from kps.replica.interface import Callbacks, CallbackStates, Logs, Phase, Replica, Trainer
 from kps.runtime import encoding, session
 from kps.runtime.replay import ReplayLog
 from kps.training import boundaries, summary
 from kps.training.boundaries import Plan, Trained
 
 T = TypeVar("T")
-Merge = Callable[[int], Logs | None]  # Merges the metrics of so many batches of this worker's.
 
 _BEFORE, _AFTER = -1, sys.maxsize  # In place of an epoch.
 
@@ -47,21 +45,30 @@ def present_root(root: int) -> int:
     return root if not generation or generation.number == 1 else 0
 
 
+def outside_fit(phase: Phase, action: Callable[[], T]) -> T | None:
+    """Like `FitProtocol.together`, for an `evaluate` of the script's own."""
+    if isinstance(log := session.current().replay, ReplayLog):
+        return log.run(phase.name, action, otherwise=lambda: None)
+    return action()
+
+
 class FitProtocol:
-    """
-    Attributes:
-        started: Whether the workers have passed their first boundary.
-        in_epoch: Whether this worker is between `start_epoch` and `finish_training`.
-        has_trained: Whether this worker has run a batch of the latest epoch.
-    """
+    """Keeps the workers together through uneven data, stops, checkpoints and losses."""
 
     def __init__(
-        self, replica: Replica, callbacks: Callbacks, loop: Loop, root: int, backup: Backup | None
+        self,
+        replica: Replica,
+        callbacks: Callbacks,
+        trainer: Trainer,
+        root: int,
+        backup: Backup | None,
     ) -> None:
-        self._replica, self._callbacks, self._loop = replica, callbacks, loop
+        self.replica, self._callbacks, self._trainer = replica, callbacks, trainer
         self._job, self._root, self._backup = session.current(), root, backup
         self._log = log if isinstance(log := self._job.replay, ReplayLog) else None
-        self.started = self.in_epoch = self.has_trained = False
+        self._has_started = False  # Whether the workers have passed their first boundary.
+        self._in_epoch = False  # From `start_epoch` to `finish_training`.
+        self._has_trained = False  # Whether this worker has run a batch of the latest epoch.
         self._epoch = self._batches = self._exchanges = self._cancelled = 0
         self._saves: set[tuple[int, int]] = set()
         self._hands_over_from: int | None = None  # The first batch that some worker may lack.
@@ -79,29 +86,31 @@ class FitProtocol:
 
     @property
     def may_resume(self) -> bool:
-        """If so, the front end calls `resume`, `skipped_batches` and `begin_step`."""
+        """Whether training may begin from a checkpoint, or from the state of a running job."""
         return bool(self._backup or self._log)
 
-    def resume(self, fit: CodeType) -> int | None:
-        """The epoch to begin with, if not the script's. SIGTERM waits while that function runs."""
+    def resume(self) -> int | None:
+        """Returns the epoch to begin with, if not the script's. SIGTERM waits from here on."""
+        if not self.may_resume:
+            return None
         log, backup = self._log, self._backup
-        self._preemption = Preemption(fit, saves=backup is not None)
+        self._preemption = Preemption(saves=backup is not None)
         if backup:
             backup.begin()
         if log:
-            parts = self._replica, self._callbacks, self._loop
+            parts = self.replica, self._callbacks, self._trainer
             self._recovery = Recovery(log, *parts, self._preemption, self._count_afresh)
-            self._recovery.batches = lambda: self._batches if self.in_epoch else 0
+            self._recovery.batches = lambda: self._batches if self._in_epoch else 0
             log.enter(self._recovery)
 
         def restore() -> Resumption | None:
-            found = backup.restore(self._loop.length) if backup else None
+            found = backup.restore(self._trainer.length) if backup else None
             if found and self._recovery:
                 self._recovery.started = True
             return found
 
         epoch = None
-        if found := self._together(Phase.EPOCH_START, restore, epoch=_BEFORE):
+        if found := self.together(Phase.EPOCH_START, restore, epoch=_BEFORE):
             epoch, self._first_step = found.epoch, found.step
             self._first_metrics = found.metrics if self._job.rank == 0 else []
             self._resumed_logs = self._logs = (
@@ -114,22 +123,26 @@ class FitProtocol:
         return epoch
 
     def begin_epoch(self, epoch: int) -> None:
-        """Before the callbacks' turn."""
         self._epoch = epoch
         self._move(Phase.EPOCH_BEGIN)
 
-    def start_epoch(self, identities: Callable[[], tuple[list[str], ...]]) -> None:
-        """After the callbacks' turn. `identities` gives `Plan.data`."""
-        replica, recovery = self._replica, self._recovery
+    def start_epoch(self) -> int | None:
+        """Gives all workers the same state, after the callbacks may have changed it.
+
+        Returns:
+            How many of the epoch's batches were done before this process began. None if all were.
+        """
+        replica, recovery = self.replica, self._recovery
+        data = () if self._has_started else self._trainer.build()
         rounds = self._rounds = rounds_of(replica)
 
         def agree() -> list[Plan]:
             if recovery and recovery.started:
                 recovery.admit_and_dismiss()
-            own = Plan(self._loop.length, self._callbacks.batch_saves())
+            own = Plan(self._trainer.length, self._callbacks.batch_saves())
             own = own._replace(outset=rounds.outset() if rounds else None)
-            if not self.started:
-                own = own._replace(seeds=sync.seed_values(replica), data=identities())
+            if not self._has_started:
+                own = own._replace(seeds=sync.seed_values(replica), data=data)
             plans = boundaries.start_epoch(replica, present_root(self._root), own)
             if rounds:
                 rounds.start(dict(enumerate(plan.outset for plan in plans if plan.outset)))
@@ -137,63 +150,62 @@ class FitProtocol:
                 recovery.started = True
             return plans
 
-        plans = self._together(Phase.EPOCH_START, agree) or []
+        plans = self.together(Phase.EPOCH_START, agree) or []
         self._saves = {save for plan in plans for save in plan.saves}
         # An elastic job cuts its shards after this boundary, so any batch may be the last.
         lengths = {plan.length for plan in plans} | ({None} if self._log else set())
         ends_apart = not self._job.alone and (None in lengths or len(lengths) > 1)
         hands_over = ends_apart and replica.accumulated_batches()
         self._hands_over_from = min(length or 0 for length in lengths) if hands_over else None
-        self.started = self.in_epoch = True
-        self._batches, self.has_trained = 0, False
+        self._has_started = self._in_epoch = True
+        if self._first_metrics:
+            sync.restore(list(zip(replica.metric_state(), self._first_metrics, strict=False)))
         self._count_afresh()
-
-    def skipped_batches(self) -> int | None:
-        """How many of this epoch's were done before this process began. None if all were."""
-        metrics = zip(self._replica.metric_state(), self._first_metrics, strict=False)
-        sync.restore(list(metrics))
-        self._count_afresh()
-        self.has_trained = bool(self._first_metrics)
+        self._has_trained = bool(self._first_metrics)
         first, self._first_step, self._first_metrics = self._first_step, 0, []
-        self._batches = (first or 0) - (first or 0) % self._loop.steps_per_call
+        self._batches = (first or 0) - (first or 0) % self._trainer.steps_per_call
         return first
 
     def begin_step(self) -> None:
-        """Before the callbacks' turn."""
         self._move(Phase.STEP, self._batches)
         if self._backup:
             self._backup.check()
 
-    def step(self, batches: Iterator[Any]) -> Logs | None:
-        """As `Loop.run`."""
-        job, loop, preemption = self._job, self._loop, self._preemption
-        loop.mark_logs(self._batches)
+    def step(self, batches: Iterator[Any]) -> Logs:
+        """Makes the steps of one call, as `Trainer.run` does."""
+        self._trainer.refresh()
+        logs = self._step(batches)
+        return self._trainer.results() if logs is None else logs
+
+    def _step(self, batches: Iterator[Any]) -> Logs | None:
+        job, trainer, preemption = self._job, self._trainer, self._preemption
+        trainer.mark_logs(self._batches)
         if self._recovery or self._hands_over_from is not None or self._rounds:
             logs, made = self._one_at_a_time(batches)
         else:
-            logs, made = loop.run(batches), loop.steps_per_call
+            logs, made = trainer.run(batches), trainer.steps_per_call
         self._summary.run(made)
         self._is_settled = False
         if logs is not None:
-            self.has_trained, self._logs, self._resumed_logs = True, logs, None
+            self._has_trained, self._logs, self._resumed_logs = True, logs, None
         counters = job.counters()
         if counters.cancelled > self._cancelled:  # Another worker has stopped.
-            self._replica.stop = True
+            self.replica.stop = True
             return logs
         self._batches += made
         if preemption and (preemption.halting if self._log else preemption.wish().leaves):
-            self._replica.stop = True
+            self.replica.stop = True
             return logs
-        loop.confirm(has_exchanged=counters.exchanges != self._exchanges)
+        trainer.confirm(has_exchanged=counters.exchanges != self._exchanges)
         # Versions of Keras count calls of several steps differently, so any of those may save.
-        several = loop.steps_per_call > 1
+        several = trainer.steps_per_call > 1
         if any(several or (seen + self._batches) % every == 0 for every, seen in self._saves):
-            self._replica.finish_update()
+            self.replica.finish_update()
             if self._rounds:
                 self._rounds.show_shared()
             # A worker whose data ended inside this call is behind, and must not exchange.
-            elif not several or self._batches <= (loop.length or 0):
-                self._together(Phase.STEP, self._settle, self._batches - 1)
+            elif not several or self._batches <= (trainer.length or 0):
+                self.together(Phase.STEP, self._settle, self._batches - 1)
         return logs
 
     def save(self) -> bool:
@@ -203,32 +215,29 @@ class FitProtocol:
         """
         assert self._backup
         is_whole = self._is_settled or self._job.alone or self._rounds is not None
-        self._owes_a_save = not is_whole and any(self._replica.accumulated_batches())
+        self._owes_a_save = not is_whole and any(self.replica.accumulated_batches())
         if self._owes_a_save:
             return False
         if self._rounds:
             self._rounds.show_shared()
-        self._backup.save(self._epoch, self._batches, self._loop.length, self._logs)
+        self._backup.save(self._epoch, self._batches, self._trainer.length, self._logs)
         return True
 
-    def logs_before_resuming(self) -> Logs | None:
-        """Returns the checkpoint's logs if this worker had no batch left in the resumed epoch."""
-        logs, self._resumed_logs = self._resumed_logs, None
-        return logs
-
-    def finish_training(self, merge: Merge) -> Logs | None:
-        """After this worker's last batch of the epoch."""
+    def finish_training(self, last_logs: Logs) -> Logs:
+        """Waits for the other workers' last batches, and returns the epoch's training logs."""
+        if self._resumed_logs is not None:  # This worker had no batch left after the checkpoint.
+            last_logs, self._resumed_logs = self._resumed_logs or self._trainer.results(), None
 
         def finish() -> tuple[list[Trained], Logs | None]:
             if self._rounds:
-                self._rounds.settle(stops=self._replica.stop and not self._job.is_junior)
-                own = sync.without(sync.private(self._replica), self._replica.accumulators())
-                host.align(own, self._replica.updates())
+                self._rounds.settle(stops=self.replica.stop and not self._job.is_junior)
+                own = sync.without(sync.private(self.replica), self.replica.accumulators())
+                host.align(own, self.replica.updates())
                 self._summary.pause()
             counters = self._job.counters()
             was_stopped = counters.cancelled > self._cancelled
             reports = boundaries.finish_training(
-                self._replica,
+                self.replica,
                 self._batches,
                 counters.exchanges - self._exchanges,
                 was_stopped=was_stopped,
@@ -236,53 +245,42 @@ class FitProtocol:
                 wish=self._wish(),
             )
             if was_stopped:  # An overlapped step learns of that only in the next one.
-                in_step = all(each.in_step for each in self._replica.strategies())
+                in_step = all(each.in_step for each in self.replica.strategies())
                 stops = (theirs.batches for theirs in reports.values() if theirs.stop and in_step)
                 self._batches = min(self._batches, max(stops, default=self._batches))
-                self._loop.undo_logs(self._batches)
-            return list(reports.values()), merge(self._batches)
+                self._trainer.undo_logs(self._batches)
+            return list(reports.values()), self._trainer.merged_results(last_logs, self._batches)
 
-        self._replica.finish_update()
+        self.replica.finish_update()
         if not self._rounds:
             self._summary.pause()
-        reports, logs = self._together(Phase.TRAINED, finish) or ([], None)
-        self.in_epoch, self._logs = False, logs or self._logs
+        reports, logs = self.together(Phase.TRAINED, finish) or ([], None)
+        self._in_epoch, self._logs = False, logs or self._logs
         if self._rounds:
             self._rounds.is_running = False
             self._summary.add_late_steps(self._rounds.late_steps)
             self._rounds.late_steps = 0
-        self._replica.stop = any(theirs.stop for theirs in reports)
+        self.replica.stop = any(theirs.stop for theirs in reports)
         _, batches = max(((r.progress, r.batches) for r in reports), default=((), 0))
         self._halt_if_agreed([theirs.wish for theirs in reports], self._epoch, batches)
-        return logs
+        return logs or self._trainer.results(last_logs)
 
-    def start_evaluation(self) -> None:
-        """Only outside `fit`."""
-        root, phase = self._root, Phase.EVALUATE
-        self._together(
-            phase, lambda: boundaries.agree(self._replica, phase, present_root(root), None)
-        )
-        self.started = True
-
-    def finish_evaluation(self, phase: Phase, merge: Callable[[], Logs | None]) -> Logs | None:
-        def finish() -> Logs | None:
-            boundaries.barrier(phase, None, Absence.GO_ON)
-            return merge()
-
-        return self._together(phase, finish)
-
-    def share_logs(self, own: Logs) -> Logs:
-        """Before the callbacks' turn. For each name, the value of the first worker that has one."""
+    def share_logs(self, logs: Logs) -> Logs:
+        """Adds any values that this worker lacks, as a newcomer does, from another's logs."""
+        gives_all = self._has_trained and not self._trainer.merges_metrics
+        numbers = self._trainer.numbers_in(logs)
+        own = {k: v for k, v in numbers.items() if gives_all or k.startswith("val_")}
         if self._backup and (self._backup.each_epoch or self._owes_a_save):
             self._backup.file.before_epoch_callbacks()
         phase = Phase.EPOCH_END
         with self._summary.timing_a_barrier():
-            reports = self._together(phase, lambda: boundaries.barrier(phase, own, Absence.GO_ON))
-        return {k: v for theirs in reversed((reports or {}).values()) for k, v in theirs.items()}
+            reports = self.together(phase, lambda: boundaries.barrier(phase, own, Absence.GO_ON))
+        shared = {k: v for theirs in reversed((reports or {}).values()) for k, v in theirs.items()}
+        return logs | {k: v for k, v in shared.items() if k not in own}
 
     def end_epoch(self, is_last: bool) -> None:
-        """After the callbacks' turn."""
-        job, replica = self._job, self._replica
+        """Decides together whether training goes on, after the callbacks have had their say."""
+        job, replica = self._job, self.replica
 
         def decide() -> tuple[bool, CallbackStates]:
             states = self._callbacks.states() if self._log and job.rank == 0 else {}
@@ -292,7 +290,7 @@ class FitProtocol:
             return stop, reports[0].callbacks
 
         with self._summary.timing_a_barrier():
-            replica.stop, states = self._together(Phase.EPOCH_OVER, decide) or (False, {})
+            replica.stop, states = self.together(Phase.EPOCH_OVER, decide) or (False, {})
         if self._log:
             self._callbacks.set_states(states, idle_only=not job.is_junior)
             self._callbacks.end_epoch(self._epoch)
@@ -300,38 +298,42 @@ class FitProtocol:
             self._backup.save(self._epoch + 1, 0, None)
 
     def begin_end(self) -> None:
-        """Before the callbacks' turn."""
         self.begin_epoch(_AFTER)
 
     def end(self, epochs: int) -> None:
-        """After the callbacks' turn."""
+        """Gives all workers the same final state, after the callbacks may have changed it."""
 
         def agree() -> dict[int, _FitOver]:
             own = _FitOver(self._summary.totals(), self._wish())
-            return boundaries.agree(self._replica, Phase.FIT_END, present_root(self._root), own)
+            return boundaries.agree(self.replica, Phase.FIT_END, present_root(self._root), own)
 
         if self._backup:  # Before any worker empties the directory.
             self._backup.conclude()
-        reports = self._together(Phase.FIT_END, agree) or {}
+        reports = self.together(Phase.FIT_END, agree) or {}
         summary.log(
-            {rank: each.totals for rank, each in reports.items()}, self._replica.strategies()
+            {rank: each.totals for rank, each in reports.items()}, self.replica.strategies()
         )
         self._halt_if_agreed([theirs.wish for theirs in reports.values()], epochs, 0)
-        for strategy in self._replica.strategies():
-            strategy.attend(False)
         for part in (self._backup, self._recovery, self._preemption):
             if part:
                 part.end()
+
+    def close(self) -> None:
+        """Called last, also when an exception has ended the fit."""
+        for strategy in self.replica.strategies():
+            strategy.attend(False)
+        if self._preemption:
+            self._preemption.close()
 
     def _move(self, phase: Phase, step: int = 0, epoch: int | None = None) -> None:
         if self._recovery and self._log:
             epoch = self._epoch if epoch is None else epoch
             self._log.move(epoch, int(phase), step, lasting=phase != Phase.STEP)
 
-    def _together(
+    def together(
         self, phase: Phase, action: Callable[[], T], step: int = 0, epoch: int | None = None
     ) -> T | None:
-        """Returns None where the others did this without us, and the result is gone."""
+        """Runs `action` on all workers. Returns None if the others did so without this one."""
         if not self._log:
             return action()
         self._move(phase, step, epoch)
@@ -340,13 +342,13 @@ class FitProtocol:
     def _count_afresh(self) -> None:
         counters = self._job.counters()
         self._exchanges, self._cancelled = counters.exchanges, counters.cancelled
-        self._loop.restart_logs()
+        self._trainer.restart_logs()
 
     def _settle(self) -> None:
         """Lets rank 0 save what all workers have gathered so far."""
-        boundaries.settle(self._replica, self._batches)
+        boundaries.settle(self.replica, self._batches)
         if self._backup and not self._backup.each_epoch:
-            self._logs = self._loop.collect_metrics(self._batches, self._logs)
+            self._logs = self._trainer.collect_metrics(self._batches, self._logs)
         self._is_settled = True
 
     def _one_at_a_time(self, batches: Iterator[Any]) -> tuple[Logs | None, int]:
@@ -360,22 +362,22 @@ class FitProtocol:
                 if self._preemption.halting:
                     return False
             if self._hands_over_from is not None and number >= self._hands_over_from:
-                boundaries.hand_over(self._replica, goes_on=True)
+                boundaries.hand_over(self.replica, goes_on=True)
             if rounds and rounds.advance():
-                self._replica.stop = True
-            logs = self._loop.run_one(batch)
+                self.replica.stop = True
+            logs = self._trainer.run_one(batch)
             if rounds:
                 rounds.count_steps(1)
             return True
 
-        for i, batch in enumerate(self._loop.take(batches)):
+        for i, batch in enumerate(self._trainer.take(batches)):
             made, number = i, self._batches + i
             action, log = functools.partial(run, batch, number), self._log
             # In local mode each worker is at a step of its own, so a step has no position.
             ran = (
                 log.run_alone(action, True)
                 if log and rounds
-                else self._together(Phase.STEP, action, number)
+                else self.together(Phase.STEP, action, number)
             )
             if ran is False:
                 break
@@ -389,7 +391,7 @@ class FitProtocol:
 
     def _halt_if_agreed(self, wishes: list[Wish], epoch: int, step: int) -> None:
         def save(backup: Backup) -> str:
-            backup.save(epoch, step, self._loop.length, self._logs)
+            backup.save(epoch, step, self._trainer.length, self._logs)
             return backup.finish_saving(UNSAVED)
 
         if preemption := self._preemption:
