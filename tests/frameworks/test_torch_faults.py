@@ -3,6 +3,8 @@
 import collections
 import gc
 import sys
+import time
+import weakref
 
 import numpy as np
 import pytest
@@ -168,7 +170,100 @@ def test_a_hook_may_mask_a_gradient_but_not_clip_it(pool):
         return (model[0].weight != network()[0].weight).tolist()
 
     assert pool.run(lambda: run(lambda g: g * torch.eye(4)))[0] == torch.eye(4).bool().tolist()
-    pool.fail(lambda: run(lambda g: g.clamp(-9, 9)), kps.ConfigError, "A hook on parameter 0 clips")
+    assert pool.run(lambda: run(lambda g: g.clamp(-99, 99))) == pool.run(lambda: run(lambda g: g))
+
+    def in_place(gradient):
+        gradient.data.clamp_(-1e-3, 1e-3)
+
+    for hook in (
+        in_place,
+        lambda g: g.clamp(-1e-3, 1e-3),
+        lambda g: g * (g.abs() == g.abs().max()),
+    ):
+        pool.fail(lambda h=hook: run(h), kps.ConfigError, "A hook on parameter 0 clips")
+
+
+def test_a_hook_that_hides_a_nan_is_refused_when_it_meets_one(pool):
+    def run():
+        optimizer = wrapped([parameter := nn.Parameter(torch.zeros(2))])
+        parameter.register_hook(torch.nan_to_num)
+        for slope in (1.0, float("nan")):
+            (parameter * slope).sum().backward()
+            optimizer.step()
+
+    pool.fail(run, kps.ConfigError, "not linear")
+
+
+def test_reads_that_torch_does_not_tell_of_see_the_mean(pool):
+    def run():
+        optimizer = wrapped([parameter := nn.Parameter(torch.zeros(2))])
+        time.sleep(0.2 * kps.rank())
+        (parameter * (1 + 2 * kps.rank())).sum().backward()
+        seen = torch.Tensor(parameter.grad).clone(), torch.asarray(parameter.grad, copy=True)
+        optimizer.step()
+        return [each.tolist() for each in seen]
+
+    assert pool.run(run) == [[[2, 2], [2, 2]]] * 2
+
+
+@pytest.mark.parametrize("between", ["clip", "assign", "another pass", "leftover", "by hand"])
+def test_a_sum_is_one_whenever_it_is_read(pool, between):
+    def run(ranks=None):
+        parameters = list((model := network()).parameters())
+        optimizer = torch.optim.SGD(parameters, 0.01)
+        optimizer = optimizer if ranks else hvd.DistributedOptimizer(optimizer, op=hvd.Sum)
+
+        def loss(step):
+            return sum(loss_of(model, step, rank) for rank in ranks or [None])
+
+        for step in range(3):
+            if between == "by hand":
+                for each, own in zip(
+                    parameters, torch.autograd.grad(loss(step), parameters), strict=True
+                ):
+                    each.grad = own
+            else:
+                loss(step).backward()
+            if between == "clip":
+                nn.utils.clip_grad_value_(parameters, 0.3)
+            for each in parameters if between == "assign" else ():
+                each.grad = each.grad / 3
+            if between == "another pass" and parameters[0].grad.any():
+                loss(step + 9).backward()
+            optimizer.step()
+            if between not in ("leftover", "by hand"):
+                optimizer.zero_grad(set_to_none=step == 0)
+        return nn.utils.parameters_to_vector(parameters).detach().numpy()
+
+    for weights in pool.run(run):
+        np.testing.assert_allclose(weights, run([0, 1]), atol=1e-6)
+
+
+def test_dropped_models_are_freed(pool):
+    def run():
+        train(model := network(), wrapped(model.parameters()), 2)
+        weight, model = weakref.ref(model[0].weight), None
+        for _ in range(3):
+            gc.collect()
+        return weight() is None
+
+    assert pool.run(run) == [True, True]
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+def test_drift_is_noticed_at_the_end_though_each_step_clamps_the_weights(pool, through_data):
+    def run():
+        optimizer = wrapped((model := network()).parameters())
+
+        @torch.no_grad()
+        def after(step, loss):
+            optimizer.param_groups[0]["lr"] = loss.item() / 50
+            for each in model.parameters():
+                (each.data if through_data else each).mul_(0.99).clamp_(-0.5, 0.5)
+
+        train(model, optimizer, 5, after)
+
+    assert "weights of rank 1 differ" in pool.run(ending(run))[0]
 
 
 def test_kept_gradients_and_hooks_after_accumulation_see_the_mean(pool):

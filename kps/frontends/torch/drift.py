@@ -35,8 +35,9 @@ _AT_THE_START = (
 )
 _LATER = (
     "Something other than the averaged gradients has changed them: a learning rate that follows a "
-    "worker's own loss, a change by hand on only some workers, or steps that a worker has missed, "
-    "as after join. Decide by values from kps.push_pull, and make each change on all workers."
+    "worker's own loss, a change by hand on only some workers, a gradient written through a slice "
+    "of its `data`, or steps that a worker has missed, as after join. Decide by values from "
+    "kps.push_pull, and make each change on all workers."
 )
 _MAX_NORM = (
     "An Embedding with max_norm does this too, as it changes only the rows that its worker reads: "
@@ -91,6 +92,10 @@ class Trainee:
             (v.value for v in variables), key=lambda p: (p.grad is None, p.numel())
         )
         self._stamp: tuple[int, Tensor] | None = None
+        # What the script does to the parameters between steps, as by clamping them: how much that
+        # adds to their versions, and whether it has ever changed the sample.
+        self._usual_versions = {0}
+        self._alters_sample: Any = False
         self._early: Any = None  # Stands in at the end, if the script has loaded other weights.
         shapes = hash((is_wrapped, *(tuple(each.shape) for each in variables)))
         ledger.ordinals[shapes] += 1
@@ -103,6 +108,13 @@ class Trainee:
     @property
     def is_current(self) -> bool:
         return self._ledger is _ledgers.get(session.current()) and self._finalizer.alive
+
+    def note_changes(self) -> None:
+        """Called before a step. The same changes after the last step are a part of training."""
+        with internals.as_plain_tensors():
+            if self._stamp and _are_alike(now := self._sample(), self._stamp[1]):
+                self._usual_versions.add(self._versions() - self._stamp[0])
+                self._alters_sample = (now != self._stamp[1]).any() | self._alters_sample
 
     def stepped(self) -> None:
         self._ledger.wrapped_steps += self.is_wrapped
@@ -131,8 +143,10 @@ class Trainee:
         is_inner = self._first_seen == self._last_seen < self._ledger.wrapped_steps
         with internals.as_plain_tensors(), internals.outside_modes():
             (versions, sample), now = self._stamp, self._sample()
-            is_kept = now.dtype == sample.dtype and now.device == sample.device
-            is_kept = is_kept and versions == self._versions() and now.equal(sample)
+            is_kept = (
+                _are_alike(now, sample) and self._versions() - versions in self._usual_versions
+            )
+            is_kept = is_kept and (now.equal(sample) or bool(self._alters_sample))
             if not is_inner and (report := self._report() if is_kept else self._early):
                 self._ledger.ended.append((self.key, report))
 
@@ -173,6 +187,10 @@ class _Ledger:
 
 
 _ledgers: weakref.WeakKeyDictionary[Job, _Ledger] = weakref.WeakKeyDictionary()
+
+
+def _are_alike(one: Tensor, other: Tensor) -> bool:
+    return bool(one.dtype == other.dtype and one.device == other.device)
 
 
 def _judge(texts: Mapping[int, str]) -> None:

@@ -49,6 +49,7 @@ class Flight:
         dense: list[Tensor] = [None] * len(variables)
         for i, weight in weights.items():
             weight.flight = self
+            weight.undo_sum()
             if not (gradient := self._gradients[i]).is_sparse:
                 # The engine works in place, and what a script assigns may share its memory.
                 dense[i] = gradient.clone() if weight.own >= Own.ASSIGNMENT else gradient

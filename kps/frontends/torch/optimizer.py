@@ -96,6 +96,11 @@ class Distributor:
             synchronize=internals.not_compiled(self._synchronize),
             skip_synchronize=contextlib.nullcontext,  # No gradient is sent twice anyway.
         )
+        # A wrapper that skips `Optimizer.__init__`, as Lookahead does, can take no hooks.
+        with contextlib.suppress(AttributeError):
+            self._hook_state(optimizer)
+
+    def _hook_state(self, optimizer: Any) -> None:
         optimizer.register_state_dict_pre_hook(lambda _: self.group.land())
         optimizer.register_load_state_dict_pre_hook(lambda *_: self.group.land())
         optimizer.register_state_dict_post_hook(
@@ -129,6 +134,8 @@ class Distributor:
         for reason in (reason for reason, holds in obstacles.items() if holds):
             self._leaves = False
             strategy.cannot_overlap(reason)
+        group.overlaps_forward = self._leaves
+        group.factor = session.size() if options.op == Op.SUM else 1
 
     def _synchronize(self) -> None:
         if self._local:
@@ -138,13 +145,6 @@ class Distributor:
             with internals.as_plain_tensors():
                 self.group.reducer.meet(Point.SYNCHRONIZE)
             self.group.land()
-            self._scale_to_sum()
-
-    def _scale_to_sum(self) -> None:
-        averaged, self.group.averaged = self.group.averaged, set()
-        for weight in averaged if self.options.op == Op.SUM else ():
-            if (gradient := gradient_of(weight.parameter)) is not None:
-                gradient.mul_(session.size())
 
     def _trained(self) -> list[Any]:
         return [each for each in self.group.variables if each.value.requires_grad]
@@ -198,7 +198,6 @@ class Distributor:
             result = self._plain_step(functools.partial(self._evaluate, closure, groups), **others)
         else:
             stepping.before_step(optimizer, groups, self.group if self._leaves else None)
-            self._scale_to_sum()
             result = self._step_those_landed(others)
         stepping.after_step(optimizer, groups)
         return result
@@ -210,7 +209,6 @@ class Distributor:
                 weight.resume()
         loss = closure()
         stepping.before_step(self._optimizer, groups)
-        self._scale_to_sum()
         op = "sum" if self.options.op == Op.SUM else "mean"
         name = self._strategy.options.name or None
         return loss if loss is None else push_pull(torch.as_tensor(loss).detach(), op=op, name=name)

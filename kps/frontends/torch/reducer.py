@@ -59,7 +59,8 @@ class Group:
         passes: How many backward passes make one exchange.
         count: What this worker's gradients count for, as in `Request`.
         arrivals: The positions in the order of their first gradients, until that is set to None.
-        averaged: The weights that have been sent since this was last emptied.
+        factor: What the script sees the mean multiplied by: the number of workers, for a sum.
+        overlaps_forward: Whether gradients may stay in flight after the backward pass.
         steps_to_check: How many more steps may pass before the weights are compared.
         before_pass: Called before a pass may exchange anything.
     """
@@ -71,7 +72,7 @@ class Group:
         self.variables: list[Any] = []
         self.flights: dict[int, Flight] = {}
         self.arrivals: dict[int, None] | None = {}
-        self.averaged: set[Weight] = set()
+        self.factor, self.overlaps_forward = 1, not watches
         self.before_pass: Callable[[], object] = lambda: None
         self.zero_grads, self.has_passed, self.sends = 0, False, False
         self._passes_made, self._is_paused, self.steps_to_check = 0, False, 0
@@ -231,7 +232,6 @@ class Group:
             self._grows.add(number)
         for weight in weights:
             weight.sent(is_late)
-        self.averaged.update(weights)
 
     def _start_early(self, number: int) -> None:
         """A bucket whose gradients have ever come in parts waits for the end of the pass."""
@@ -337,8 +337,10 @@ class Reducer:
         self._report(Point.PASS, senders, False)
         if waits:
             self.conclude()
+        # Torch does not tell of every read, so a gradient must hold the mean when the pass ends.
         for group in senders:
-            if group.watches and any(weight.is_exposed for weight in group.weights):
+            is_exposed = group.watches and any(weight.is_exposed for weight in group.weights)
+            if is_exposed or not group.overlaps_forward:
                 group.land()
 
     def _report(self, point: Point, offered: Sequence[Group], wants_check: bool) -> None:

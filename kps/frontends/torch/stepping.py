@@ -51,6 +51,8 @@ def groups_of(optimizer: Any) -> list[Group]:
 
 def before_step(optimizer: Any, groups: Sequence[Group], leaves: Group | None = None) -> None:
     """Waits until the gradients hold the mean, except those of `leaves` that are on their way."""
+    if trainee := _trainees.get(optimizer):
+        trainee.note_changes()
     by_reducer: dict[Reducer, list[Group]] = {}
     for group in groups:
         by_reducer.setdefault(group.reducer, []).append(group)

@@ -29,6 +29,7 @@ class Owner(Protocol):
     """What a weight needs of its `kps.frontends.torch.reducer.Group`."""
 
     watches: bool
+    factor: int
 
     @property
     def is_active(self) -> bool: ...
@@ -74,10 +75,13 @@ class Weight:
         self.is_reported, self.is_exposed, self._is_set_aside = True, False, False
         self._tensors: list[Tensor] = []  # The gradient, and then its aliases.
         self._version, self._hooks_seen = 0, 1
+        self._is_summed = self._has_stepped = False  # The former means times `Owner.factor`.
         trains = parameter.requires_grad
         parameter.requires_grad_(True)  # One that is frozen now may be trained later.
         self._hook = parameter.register_hook(_hook(self._before_gradient))
-        internals.register_first(parameter, _hook(self._after_gradient))
+        # The collector does not see through this kind of hook, which must not close a cycle.
+        itself = weakref.proxy(self)
+        internals.register_first(parameter, _hook(lambda: itself._after_gradient()))
         parameter.requires_grad_(trains)
 
     @property
@@ -106,6 +110,7 @@ class Weight:
             self.assigned(gradient)
         elif gradient is not None and internals.version(gradient) != self._version:
             self.own = self.own or Own.ASSIGNMENT
+            self._is_summed &= not self._has_stepped
 
     def described(self, offers: bool) -> Gradient:
         gradient = self._tensors[0] if self._tensors else None
@@ -124,7 +129,7 @@ class Weight:
 
     def resume(self) -> None:
         """Takes up the watch again after a step, whose optimizer may have used the gradient."""
-        self.base, self._changes = min(self.base, Base.MEAN), 0
+        self.base, self._changes, self._has_stepped = min(self.base, Base.MEAN), 0, True
         self.keep(gradient_of(self.parameter))
 
     def forget(self) -> None:
@@ -137,11 +142,22 @@ class Weight:
         if self._is_set_aside:
             self._is_set_aside, more = False, gradient_of(self.parameter)
             put_gradient(self.parameter, mean if more is None else mean.add_(more))
+        elif self.owner.factor != 1:
+            mean.mul_(self.owner.factor)
+            self._is_summed, self._has_stepped = True, False
         if self._tensors and mean is self._tensors[0]:
             self._version = internals.version(mean)
 
+    def undo_sum(self) -> None:
+        """Turns a sum back into the mean, to which workers can add and which can travel again."""
+        if self._is_summed and (gradient := gradient_of(self.parameter)) is not None:
+            self._version = internals.version(gradient.div_(self.owner.factor))
+        self._is_summed = False
+
     def assigned(self, gradient: Tensor) -> None:
         self._require_reported()
+        # Until the step, what takes the place of a sum has been computed from it.
+        self._is_summed &= gradient is not None and not self._has_stepped
         self.base, self.own = Base.NOTHING, Own.NOTHING if gradient is None else Own.ASSIGNMENT
         self._changes = 0
         earlier = list(self._tensors) if self.flight and self.owner.watches else []
@@ -178,12 +194,15 @@ class Weight:
             self.look()
             self.is_exposed |= use in (Use.READS, Use.REPLACES)
             self.owner.before_use(self, use)
+            if use is Use.ADDS and self._has_stepped:
+                self.undo_sum()
 
     def after_use(self, use: Use) -> None:
         if use in (Use.VIEWS, Use.READS):
             return
         if use in (Use.CLEARS, Use.REPLACES):
             self.base, self.own, self._changes = Base.NOTHING, Own.NOTHING, 0
+            self._is_summed &= use is Use.REPLACES and not self._has_stepped
         if use in (Use.REPLACES, Use.ADDS):
             self.own = Own.ADDITION if use is Use.ADDS else Own.ASSIGNMENT
         elif use is not Use.CLEARS and (self.base or self.own):
@@ -208,6 +227,7 @@ class Weight:
             # the rest is gathered apart, and is added when the flight lands.
             self._is_set_aside = True
             put_gradient(self.parameter, None)
+        self.undo_sum()
 
     def _after_gradient(self) -> None:
         if self.is_active:
