@@ -1,10 +1,13 @@
 """The programs in the manual's pages."""
 
+import json
 import re
 
 from harness.tasks import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# Those of the last release must keep working, however the pages have changed since.
+RELEASED = ROOT / "tests" / "data" / "release-8f97f30" / "programs.json"
 
 
 def programs(needs=lambda imports: True):
@@ -16,6 +19,8 @@ def programs(needs=lambda imports: True):
             if block.startswith("import"):
                 names.append(f"{page.stem}-{len(names) + 1}")
             found[names[-1]] = found.get(names[-1], "") + block
+    released = json.loads(RELEASED.read_text()).items()
+    found |= {f"released-{name}": code for name, code in released if code not in found.values()}
     return {name: code for name, code in found.items() if needs(imports_of(code))}
 
 

@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 
 import kps
@@ -59,3 +61,13 @@ def test_calls_before_init_say_so():
 def test_switches(monkeypatch, text, on):
     monkeypatch.setenv("KPS_ENCRYPT", text)
     assert Settings.load().encrypt is on
+
+
+@pytest.mark.parametrize("name", [field.name for field in dataclasses.fields(Settings)])
+def test_setting_is_read_from_its_variable_and_its_keyword(monkeypatch, tmp_path, name):
+    (file := tmp_path / "secret").write_text("text")
+    others = {"transport": "tcp", "log_level": "WARN", "encrypt": "1", "secret_file": str(file)}
+    value = others.get(name, "7")
+    default, by_keyword = Settings.load(), Settings.load({name: value})
+    monkeypatch.setenv(f"KPS_{name.upper()}", value)
+    assert getattr(Settings.load(), name) == getattr(by_keyword, name) != getattr(default, name)

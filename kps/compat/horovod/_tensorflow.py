@@ -80,25 +80,30 @@ def allreduce(
     process_set: object = global_process_set,
     ignore_name_scope: bool = False,
 ) -> Any:
-    options = (compression, op, prescale_factor, postscale_factor, name, process_set)
-    return _allreduce([tensor], average, *options)[0]
+    return grouped_allreduce(
+        [tensor],
+        average,
+        compression=compression,
+        op=op,
+        prescale_factor=prescale_factor,
+        postscale_factor=postscale_factor,
+        name=name,
+        process_set=process_set,
+    )[0]
 
 
-def grouped_allreduce(tensors: Iterable[Any], average: bool | None = None, **options: Any) -> Any:
-    return _allreduce(tensors, average, **options)
-
-
-def _allreduce(
+def grouped_allreduce(
     tensors: Iterable[Any],
-    average: bool | None,
+    average: bool | None = None,
+    *,
+    device_dense: str = "",
+    device_sparse: str = "",
     compression: object = Compression.none,
     op: object = None,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
     name: str | None = None,
     process_set: object = global_process_set,
-    device_dense: str = "",
-    device_sparse: str = "",
     ignore_name_scope: bool = False,
 ) -> list[Any]:
     require_whole_job(process_set)

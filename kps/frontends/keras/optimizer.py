@@ -27,10 +27,6 @@ from kps.training.strategies.local import UNATTENDED
 backend = native.backend
 
 
-class LegacyKerasError(ConfigError, TypeError):
-    """A `TypeError` too, like that for anything else that is no Keras 3 optimizer."""
-
-
 def distribute(optimizer: Any, options: Options, *choices: Any) -> Any:
     """`choices` are those of `strategies.choose`."""
     if isinstance(optimizer, str):
@@ -82,7 +78,7 @@ def install() -> None:
 
 def refuse_legacy(given: Any) -> None:
     if any(kind.__module__.partition(".")[0] == "tf_keras" for kind in type(given).__mro__):
-        raise LegacyKerasError(
+        raise ConfigError(
             f"kps trains Keras 3 models, but this {type(given).__name__} is from tf_keras, which "
             "is Keras 2.\n  Use `import keras` in place of tf_keras and tf.keras, and unset "
             "TF_USE_LEGACY_KERAS. Or write a loop with kps.DistributedGradientTape."
