@@ -111,7 +111,8 @@ def test_checkpoint_that_a_resume_would_overlook_is_an_error(pool, tmp_path, mis
     given = best if mistake == "is one checkpoint" else tmp_path
     pool.fail(lambda: train(given, 3), kps.ConfigError, mistake)
     best.rename(tmp_path / "checkpoint-000000000-0000-00000000")  # As the message says.
-    assert len(pool.run(lambda: train(tmp_path, 3))[0]) == 2
+    pool.run(lambda: train(tmp_path, 3))
+    assert "Resuming at epoch 2" in pool.logs[0]
 
 
 def test_rows_that_are_not_finite_never_replace_a_checkpoint(pool, tmp_path):

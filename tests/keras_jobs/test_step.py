@@ -30,10 +30,12 @@ SHIPPED = [
 ]
 
 
-def trainer(make_optimizer, steps=6, epochs=1, n=2, layer=None, **compile_options):
+def trainer(make_optimizer, steps=6, epochs=1, n=2, layer=None, builds=False, **compile_options):
     def train(side):
         model = mlp(side.rank, **(layer or {}))
         model.compile(side.wrap(make_optimizer()), "mse", **compile_options)
+        if builds:
+            model.optimizer.build(model.trainable_weights)
         side.fit(model, *data(steps * BATCH * n), epochs=epochs)
         return state(model)
 
@@ -67,7 +69,8 @@ def test_twenty_steps_of_adam_give_the_same_bits_for_any_number_of_ps_tasks(pool
 def test_every_optimizer(pool, name):
     # Muon orthogonalises with five steps of an iteration that magnifies rounding.
     tolerance = 1e-3 if name == "Muon" else 1e-5
-    train = trainer(lambda: getattr(keras.optimizers, name)(learning_rate=0.01))
+    builds = name == "ScheduleFreeAdamW"  # Keras would lose its state in a trace, so kps refuses.
+    train = trainer(lambda: getattr(keras.optimizers, name)(learning_rate=0.01), builds=builds)
     check_like_one_process(pool, train, tolerance=tolerance)
 
 

@@ -1,5 +1,10 @@
 """A test double for torch on a machine with four GPUs, with only what pinning uses."""
 
+import sys
+import types
+
+sys.modules["kps.frontends.torch.everywhere"] = types.ModuleType("hooks that need the real torch")
+
 
 class _Cuda:
     def __init__(self):
