@@ -65,6 +65,7 @@ def main() -> None:
     options = parser.parse_args()
 
     kps.init()
+    keras.utils.set_random_seed(0)
     # With a seed, so that every worker has the same order and the same held-out part.
     frame = load(options.data, options.target).sample(frac=1, random_state=0)
     y = frame.pop(options.target).to_numpy("float32")[:, None]

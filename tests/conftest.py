@@ -6,6 +6,7 @@ import pytest
 import testbed
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Workers share cores, so torch must not spin.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 pytest.register_assert_rewrite("harness")
 

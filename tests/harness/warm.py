@@ -2,6 +2,7 @@
 
 import atexit
 import ctypes
+import gc
 import multiprocessing
 import os
 import runpy
@@ -14,6 +15,7 @@ _NETWORK_NAMESPACE = 0x40000000
 
 
 def run(arguments, env, cwd, log, namespace):
+    gc.freeze()  # Or each collection would walk, and so copy, all that Keras has imported.
     libc = ctypes.CDLL(None)
     os.setsid()
     multiprocessing.set_start_method("fork", force=True)
