@@ -52,7 +52,8 @@ def _is_linear(hook: Any, given: Tensor, result: Tensor) -> bool:
     scaled = _applied(hook, given * factor) / factor
     added = _applied(hook, given + other) - (others := _applied(hook, other))
     slack = 0.05 * float((result.abs() + others.abs()).detach().max())
-    return torch.allclose(scaled, result, 1e-2, 1e-7) and torch.allclose(added, result, 0, slack)
+    scales = torch.allclose(scaled, result, 1e-2, 1e-7)
+    return bool(scales and torch.allclose(added, result, 0, slack))
 
 
 def _applied(hook: Any, gradient: Tensor) -> Tensor:

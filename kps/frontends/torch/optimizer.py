@@ -101,14 +101,18 @@ class Distributor:
             self._hook_state(optimizer)
 
     def _hook_state(self, optimizer: Any) -> None:
+        def after_saving(_: Any, state: dict[str, Any]) -> None:
+            if self._local:
+                self._local.add_state(state)
+
+        def before_loading(_: Any, state: dict[str, Any]) -> None:
+            self.group.land()
+            if self._local:
+                self._local.take_state(state)
+
         optimizer.register_state_dict_pre_hook(lambda _: self.group.land())
-        optimizer.register_load_state_dict_pre_hook(lambda *_: self.group.land())
-        optimizer.register_state_dict_post_hook(
-            lambda _, s: self._local and self._local.add_state(s)
-        )
-        optimizer.register_load_state_dict_pre_hook(
-            lambda _, s: self._local and self._local.take_state(s)
-        )
+        optimizer.register_state_dict_post_hook(after_saving)
+        optimizer.register_load_state_dict_pre_hook(before_loading)
 
     def configure(self, strategy: Strategy, options: Options, passes: int) -> None:
         group = self.group
