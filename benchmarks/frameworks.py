@@ -29,8 +29,10 @@ class Pair:
     variants: dict[str, tuple[str, ...]]  # The peer's, for each of kps's.
 
     def crew(self, stack: contextlib.ExitStack, bed: Testbed, hosts: Sequence[int]) -> Crew:
-        env = {"KERAS_BACKEND": self.backend, "GLOO_SOCKET_IFNAME": "eth0"}
-        return stack.enter_context(Crew(bed, hosts)).start(JAX_AND_TORCH_PYTHON, **env)
+        crew = stack.enter_context(Crew(bed, hosts))
+        return crew.start(
+            JAX_AND_TORCH_PYTHON, KERAS_BACKEND=self.backend, GLOO_SOCKET_IFNAME="eth0"
+        )
 
     def entries(self, crew: Crew, variant: str) -> list[Entry]:
         return [Entry(self.peer, crew, each) for each in self.variants[variant]]
