@@ -78,7 +78,7 @@ def calls_of_fit(wrap, ours, at_once=1, kind=None, stops_at=None, in_a_list=Fals
     model.compile(optimizer, "mse", metrics=["mae"], run_eagerly=True, steps_per_execution=at_once)
     made = {generator: generator, Batches: lambda: Batches(calls)}
     options |= {k: made[v]() for k, v in options.items() if callable(v)}
-    callbacks = [recorder(calls, stops_at), ours]
+    callbacks = [recorder(calls, stops_at), *ours]
     if in_a_list:
         callbacks = keras.callbacks.CallbackList(callbacks, add_history=True, model=model, steps=3)
     history = model.fit(**{"epochs": 3, "verbose": 0} | options, callbacks=callbacks)
