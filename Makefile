@@ -5,6 +5,7 @@ ENGINE_SOURCES := $(shell find kps/engine/csrc -type f)
 CXX_FILES := $(shell find kps/engine/csrc ops tests benchmarks -name '*.cc' -o -name '*.h')
 OTHERS := build/venv-jax-torch
 ON_EACH := tests/manual tests/keras_jobs tests/tables tests/elastic tests/differential tests/backends tests/release/test_release.py::test_training_goes_on_to_the_weights_that_it_would_have_reached
+PYTEST = pytest -n 2 --dist worksteal $(if $(LEDGER),--ledger=$(LEDGER))
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
 demo: $(VENV)/installed-demo ## Train on 2 workers and 1 ps task
@@ -12,17 +13,28 @@ demo: $(VENV)/installed-demo ## Train on 2 workers and 1 ps task
 
 test: $(VENV)/installed ## Every feature once, in a few minutes
 	$(BIN)/kps build
-	$(BIN)/pytest -n 2 --dist worksteal -m quick
+	$(BIN)/$(PYTEST) -m quick
 
-test-all: test build/keras-hub/installed ## And all the other tests
-	$(BIN)/pytest -n 2 --dist worksteal -m 'not quick'
-	$(MAKE) test-backends SELECT='-m quick'
+test-all: test build/keras-hub/installed ## Every test on every back end, in every mode
+	$(BIN)/$(PYTEST) -m 'not quick'
+	$(MAKE) test-backends
+
+# Keras on torch traces nothing, and so is the quickest. It therefore comes before the others.
+test-once: LEDGER = build/ledger.jsonl
+test-once: build/keras-hub/installed $(OTHERS)/installed ## Every test on at least one back end
+	rm -f $(LEDGER)
+	$(MAKE) test LEDGER=$(LEDGER)
+	$(OTHERS)/bin/python -m kps build
+	KERAS_BACKEND=torch $(OTHERS)/bin/$(PYTEST) tests/frameworks $(ON_EACH)
+	$(BIN)/$(PYTEST) -m 'not quick'
+	KERAS_BACKEND=jax $(OTHERS)/bin/$(PYTEST) $(ON_EACH)
+	cd tests && ../$(BIN)/python -m harness.ledger ../$(LEDGER)
 
 test-backends: $(OTHERS)/installed ## JAX and PyTorch, and Keras's tests on both, with no TensorFlow
 	$(OTHERS)/bin/python -m kps build
-	KERAS_BACKEND=torch $(OTHERS)/bin/pytest -n 2 --dist worksteal tests/frameworks
-	KERAS_BACKEND=torch $(OTHERS)/bin/pytest -n 2 --dist worksteal $(ON_EACH) $(SELECT)
-	KERAS_BACKEND=jax $(OTHERS)/bin/pytest -n 2 --dist worksteal $(ON_EACH) $(SELECT)
+	KERAS_BACKEND=torch $(OTHERS)/bin/$(PYTEST) tests/frameworks
+	KERAS_BACKEND=torch $(OTHERS)/bin/$(PYTEST) $(ON_EACH) $(SELECT)
+	KERAS_BACKEND=jax $(OTHERS)/bin/$(PYTEST) $(ON_EACH) $(SELECT)
 
 lint: $(VENV)/installed ## Check style, types and layering
 	$(BIN)/ruff check .
@@ -52,10 +64,10 @@ test-gpu: test-gpu-engine ## And training on them, offline, with the frameworks 
 
 test-differential: $(VENV)/installed ## A thousand random Keras programs against one process
 	$(BIN)/kps build
-	$(BIN)/pytest -n 2 --dist worksteal tests/differential --programs 1000
+	$(BIN)/$(PYTEST) tests/differential --programs 1000
 
 test-torch-loops: $(OTHERS)/installed ## A thousand random PyTorch loops against one process
-	KERAS_BACKEND=torch $(OTHERS)/bin/pytest -n 2 --dist worksteal tests/frameworks/test_torch_loops.py --loops 1000
+	KERAS_BACKEND=torch $(OTHERS)/bin/$(PYTEST) tests/frameworks/test_torch_loops.py --loops 1000
 
 test-versions: ## The core tests on the oldest, a middle and the newest TensorFlow
 	PYTHON=$(PYTHON) tests/versions.sh
@@ -100,4 +112,4 @@ $(VENV)/installed-demo: pyproject.toml setup.py $(ENGINE_SOURCES)
 	$(BIN)/pip install -q -e '.[tensorflow,examples]'
 	touch $@
 
-.PHONY: demo test test-all test-backends lint docs format test-engine test-gpu-engine test-gpu test-differential test-torch-loops test-versions test-install test-image bench chaos
+.PHONY: demo test test-all test-once test-backends lint docs format test-engine test-gpu-engine test-gpu test-differential test-torch-loops test-versions test-install test-image bench chaos

@@ -7,7 +7,7 @@ from kps.collectives.tensors import broadcast_variables
 from kps.frontends.keras import spreading
 from kps.frontends.keras.replica import replica_of
 from kps.frontends.keras.run import LoopCallback, Run
-from kps.replica import sync
+from kps.replica.state import Kind, state_of
 
 
 class BroadcastGlobalVariablesCallback(LoopCallback):
@@ -33,5 +33,6 @@ class BroadcastGlobalVariablesCallback(LoopCallback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         if not self.run:  # A custom loop is calling the hooks.
-            broadcast_variables(sync.state(replica_of(self.model)), self.root_rank)
+            state = state_of(replica_of(self.model)).only(Kind.TRAINED)
+            broadcast_variables(state.variables(), self.root_rank)
             spreading.spread_layer_state(self.model, self.root_rank)

@@ -4,7 +4,7 @@ from typing import Any
 
 from kps.collectives.tensors import push_pull
 from kps.frontends.keras import metrics
-from kps.frontends.keras.run import LoopCallback, Run
+from kps.frontends.keras.run import LoopCallback
 from kps.runtime import session
 
 
@@ -17,9 +17,6 @@ class MetricAverageCallback(LoopCallback):
     """
 
     merges_metrics = True
-
-    def configure(self, run: Run) -> None:
-        run.merges_metrics = True
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if logs and not self.run and not session.current().alone:

@@ -29,7 +29,7 @@ CMD ["kps", "run", "examples/keras_mnist.py"]
 
 FROM python AS server
 COPY --from=compiler /opt/wheel /opt/wheel
-RUN pip install --no-deps prometheus-client pyzmq /opt/wheel/*.whl
+RUN pip install --no-deps msgspec prometheus-client pyzmq /opt/wheel/*.whl
 USER 10001
 CMD ["kps", "server"]
 

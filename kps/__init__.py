@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from kps.cluster.resolver import ClusterResolver
 from kps.errors import ConfigError, DeadlineError, KpsError, MismatchError, PeerLostError
+from kps.runtime import imports
 from kps.runtime.session import init, local_rank, local_size, rank, role, shutdown, size, stats
 from kps.version import VERSION
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from kps.frontends.keras.tape import DistributedGradientTape
 
 __version__ = VERSION
+imports.follow("keras", "kps.frontends.all_layers")  # A script may make layers before `init`.
 
 __all__ = [
     "ClusterResolver",

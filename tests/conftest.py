@@ -12,6 +12,7 @@ pytest.register_assert_rewrite("harness")
 
 from harness import tasks  # noqa: E402
 from harness.heap import set_heap_aside  # noqa: E402
+from harness.ledger import Ledger  # noqa: E402
 from harness.pool import Pool  # noqa: E402
 
 BACKEND = os.environ.get("KERAS_BACKEND", "tensorflow")
@@ -117,7 +118,13 @@ def pytest_sessionfinish():
     tasks.end_fork_server()
 
 
+def pytest_configure(config):
+    if path := config.getoption("--ledger"):
+        config.pluginmanager.register(Ledger(path, BACKEND))
+
+
 def pytest_addoption(parser):
+    parser.addoption("--ledger", help="A file through which runs on several back ends share tests.")
     parser.addoption("--programs", type=int, default=36, help="How many random programs to run.")
     parser.addoption("--loops", type=int, default=30, help="How many random PyTorch loops to run.")
     parser.addoption("--faults", type=int, default=16, help="How many faults the storm has.")

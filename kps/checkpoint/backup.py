@@ -15,13 +15,14 @@ from kps.checkpoint.writer import Writer, brief
 from kps.collectives import objects
 from kps.collectives.tensors import label_of
 from kps.errors import ConfigError, PeerLostError
-from kps.local.rounds import OuterState, rounds_of
 from kps.log import logger
-from kps.replica import sync
-from kps.replica.interface import BestWeights, Callbacks, Logs, Replica, Variable
+from kps.replica.interface import Callbacks, Logs, Replica, Variable
+from kps.replica.state import Kind, Saved, state_of
 from kps.runtime import encoding, session
 from kps.storage import parts
 from kps.tables.table import surviving
+
+_BESIDE_THE_WEIGHTS = ("layout", "callbacks", "metrics", "best weights", "outer state")
 
 
 class WeightsFile(Protocol):
@@ -39,14 +40,11 @@ class WeightsFile(Protocol):
 
     def training_weights(self) -> contextlib.AbstractContextManager[None]: ...
 
-    def contents(self, best: BestWeights, outer: OuterState) -> bytes:
-        """Returns the whole file."""
+    def contents(self, extras: Saved) -> bytes:
+        """Returns the whole file, with the entries "best weights" and "outer state" of `extras`."""
 
-    def load(self, path: Path, manifest: Manifest) -> BestWeights:
-        """Raises ValueError if the checkpoint is of another model."""
-
-    def outer_state(self, path: Path) -> OuterState:
-        """Returns an empty list unless the checkpoint was saved in local mode."""
+    def load(self, path: Path, manifest: Manifest) -> Saved:
+        """Returns those two entries. Raises ValueError if the checkpoint is of another model."""
 
 
 @encoding.message
@@ -54,6 +52,7 @@ class Resumption(NamedTuple):
     epoch: int
     step: int
     metrics: list[Any]
+    seeds: list[list[list[int]]]  # By rank.
     logs: Logs | None  # Of the last batch before the checkpoint.
 
 
@@ -81,6 +80,9 @@ class Backup:
         self.each_epoch, self._deletes, self.file = each_epoch, deletes, file
         self._directory, self._replica, self._callbacks = directory, replica, callbacks
         self._job, self._parts = session.current(), TableParts(directory, replica.tables)
+        self._state = state_of(replica, callbacks)
+        self._trained = self._state.only(Kind.TRAINED)
+        self._seeds: dict[int, Any] = {}  # By rank, as of the last `collect_seeds`.
         self._outline: dict[str, Any] = {}
         self._tolerated: dict[int, int] = {}
 
@@ -96,7 +98,7 @@ class Backup:
 
     def restore(self, steps: int | None) -> Resumption | None:
         """Gives all workers and their callbacks the latest good checkpoint, if there is one."""
-        directory, replica, job = self._directory, self._replica, self._job
+        directory, job = self._directory, self._job
         offers = objects.survey("the search for checkpoints", _Offer(self._take_stock(), steps))
         holders = {name: rank for rank in reversed(offers) for name in offers[rank].names}
         for name in sorted(holders, key=age_of, reverse=True):
@@ -105,17 +107,16 @@ class Backup:
                 directory.damaged.add(name)
                 continue
             manifest, best = loaded
-            replica.build_optimizers([manifest.optimizers])
-            sync.spread(sync.state(replica), holders[name])
-            sync.set_draws(replica, manifest.draws or [])
+            self._state.load({"callbacks": manifest.callbacks, "best weights": best})
+            self._trained.sync_from(holders[name])
+            self._callbacks.make_up_best_weights(-1 if manifest.step else manifest.epoch)
             self._note_non_finite()
-            self._callbacks.set_states(manifest.callbacks)
-            self._callbacks.set_best_weights(best, -1 if manifest.step else manifest.epoch)
             step = _step_now(manifest, offers[0].steps)
             if job.rank == 0:
                 position = f"epoch {manifest.epoch + 1}, batch {step + 1}"
                 logger.info("Resuming at %s, from %s/%s.", position, directory.path, name)
-            return Resumption(manifest.epoch, step, manifest.metrics, manifest.logs)
+            seeds = manifest.seeds or []
+            return Resumption(manifest.epoch, step, manifest.metrics, seeds, manifest.logs)
         if holders:
             advice = "To train from the start, move them away."
             raise self._writer.fail(
@@ -123,33 +124,38 @@ class Backup:
             )
         return None
 
+    def collect_seeds(self) -> None:
+        """Tells rank 0 the random state of each worker, for the next save. All present call it."""
+        self._seeds |= objects.survey("the seeds for a checkpoint", self._own_seeds())
+
     def save(self, epoch: int, step: int, steps: int | None, logs: Logs | None = None) -> None:
         """On rank 0, copies the state and writes it in the background. It waits for the tables."""
         if self._job.rank != 0:
             return
         replica, file = self._replica, self.file
         replica.finish_update()
+        saved, seeds = self._state.only(*_BESIDE_THE_WEIGHTS).save(), self._seeds
         manifest = Manifest(
             epoch=epoch,
             step=step,
             steps=steps,
             workers=self._job.size,
             updates=replica.updates(),
-            optimizers=replica.optimizer_layout(),
-            callbacks=copy.deepcopy(self._callbacks.states()),
-            metrics=[v.numpy().tolist() for v in replica.metric_state()] if step else [],
+            optimizers=saved["layout"],
+            callbacks=copy.deepcopy(saved["callbacks"]),
+            metrics=[array.tolist() for array in saved["metrics"]] if step else [],
             optimizer_kinds=file.optimizer_kinds(),
             layers=file.layer_digests(),
             model=self._outline,
             logs=_numbers_in(logs) if step and logs else None,
-            draws=sync.draws(replica),
+            seeds=[self._own_seeds(), *(seeds.get(rank, []) for rank in range(1, self._job.size))],
         )
-        best, rounds, name = self._callbacks.best_weights(), rounds_of(replica), manifest.new_name()
+        name = manifest.new_name()
         try:
             with file.training_weights():
-                if label := self._first_non_finite(sync.state(replica)):
+                if label := self._first_non_finite(self._trained.variables()):
                     raise ValueError(f"training has diverged, and {label} is not finite")
-                contents = file.contents(best, rounds.outer_state() if rounds else [])
+                contents = file.contents(saved)
             inherited: list[str] = []
             if replica.tables():
                 self._writer.finish()  # The write under way removes all unfinished checkpoints.
@@ -213,6 +219,9 @@ class Backup:
             problem = f"{job.name} cannot use {self._directory.path}: {brief(error)}."
             raise self._writer.fail(ConfigError(problem)) from error
 
+    def _own_seeds(self) -> Any:
+        return self._state.only("seeds").save()["seeds"]
+
     def _make_room(self) -> None:
         self._writer.claim.hold()
         self._directory.tidy()
@@ -226,28 +235,26 @@ class Backup:
     def _note_non_finite(self) -> None:
         """A model may hold such values on purpose, as a mask does, so those at the start pass."""
         if self._job.rank == 0 or self._job.presence:
-            self._tolerated = {id(v): _count_non_finite(v) for v in sync.state(self._replica)}
+            self._tolerated = {id(v): _count_non_finite(v) for v in self._trained.variables()}
 
     def _first_non_finite(self, variables: list[Variable]) -> str:
         bad = (v for v in variables if _count_non_finite(v) > self._tolerated.get(id(v), 0))
         return next((label_of(variable) or "a variable" for variable in bad), "")
 
-    def _load(self, name: str) -> tuple[Manifest, BestWeights] | None:
+    def _load(self, name: str) -> tuple[Manifest, Any] | None:
         where, replica = f"{self._directory.path}/{name}", self._replica
         try:
             with self._directory.open(name) as (manifest, weights, folder):
-                best = self.file.load(weights, manifest)
-                outer = self.file.outer_state(weights)
+                extras = self.file.load(weights, manifest)
             self._parts.check_fit(manifest.tables)
             if replica.updates() != manifest.updates:  # Keras only warns.
                 raise ValueError("its optimizer is not this one")
             # Formats 1 and 2 were written without this check.
-            if not folder and (label := self._first_non_finite(sync.state(replica))):
+            if not folder and (label := self._first_non_finite(self._trained.variables())):
                 raise DamagedError(f"its {label} is not finite")
             if manifest.tables:
                 self._parts.load(folder, manifest.tables)
-            if outer and (rounds := rounds_of(replica)):
-                rounds.load_outer_state(outer)
+            self._state.load(extras)
         except PeerLostError:
             raise
         except DamagedError as damage:
@@ -267,7 +274,7 @@ class Backup:
                 "  Its files are kept. Make them readable, or move them away."
             )
             raise self._writer.fail(ConfigError(problem)) from error
-        return manifest, best
+        return manifest, extras["best weights"]
 
 
 def _step_now(manifest: Manifest, steps: int | None) -> int:

@@ -42,7 +42,7 @@ class Manifest(NamedTuple):
     tables: dict[str, Any] | None = None  # See kps.checkpoint.tables.
     model: dict[str, Any] | None = None  # As `WeightsFile.outline`.
     logs: dict[str, Any] | None = None
-    draws: list[list[int]] | None = None  # Each seed's state, without the seed itself.
+    seeds: list[list[list[int]]] | None = None  # By rank, the state of each random generator.
 
     def new_name(self) -> str:
         return f"checkpoint-{self.updates:09d}-{self.epoch:04d}-{secrets.token_hex(4)}"

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import IO, NamedTuple
 
 _BLOCK = 64 << 10  # A whole number of pages.
+_MOST_BYTES_IN_MEMORY = 256 << 20
 
 
 class _Place(NamedTuple):
@@ -18,13 +19,13 @@ class _Place(NamedTuple):
 
 
 class Journal:
-    """Large entries lie in a temporary file with no name."""
+    """Large entries lie in a temporary file with no name, and so do small ones if they are many."""
 
     def __init__(self) -> None:
         self._entries: list[bytes | _Place] = []
         self._lock = threading.Lock()  # The thread that answers newcomers reads too.
         self._file: IO[bytes] | None = None
-        self._end = 0
+        self._end = self._bytes_in_memory = 0
         self._free: list[_Place] = []
 
     def __len__(self) -> int:
@@ -46,7 +47,7 @@ class Journal:
         return entry.size if isinstance(entry, _Place) else len(entry)
 
     def page(self, point: int, offset: int, most: int) -> tuple[bytes, int]:
-        """A part of an entry, and the size of the whole."""
+        """Returns a part of an entry, and the size of the whole."""
         with self._lock:
             entry, size = self._entries[point], self.size(point)
             offset = min(max(offset, 0), size)
@@ -57,11 +58,12 @@ class Journal:
                 return stored[offset : offset + most], size
 
     def append(self, *pieces: bytes | memoryview) -> None:
-        """One entry, which is never in memory as a whole if it is large."""
+        """Adds one entry, which is never in memory as a whole if it is large."""
         size, place = sum(map(len, pieces)), None
-        if size >= _BLOCK:
+        if size >= _BLOCK or (size and self._bytes_in_memory > _MOST_BYTES_IN_MEMORY):
             with contextlib.suppress(OSError):  # With a full disk, it stays in memory.
                 place = self._store(pieces, size)
+        self._bytes_in_memory += 0 if place else size
         self._entries.append(place or b"".join(pieces))
 
     def close(self) -> None:

@@ -1,11 +1,12 @@
 """What tasks and the coordinator say to each other, as JSON."""
 
 import dataclasses
-import functools
 import json
 import typing
 from dataclasses import dataclass
 from typing import Any
+
+import msgspec
 
 from kps.cluster.tasks import WORKER_TYPES
 
@@ -57,7 +58,7 @@ class Member:
 
 
 def encryption_differs(theirs: bool, name: str) -> str:
-    """For a task whose setting is `theirs`, against that of the task `name`."""
+    """Describes a task whose setting is `theirs`, and differs from that of the task `name`."""
     states = ("on", "off") if theirs else ("off", "on")
     return f"KPS_ENCRYPT is {states[0]} there and {states[1]} for {name}; set it alike on all tasks"
 
@@ -259,7 +260,7 @@ _BY_NAME = {kind.__name__: kind for kind in typing.get_args(Message)}
 
 
 def encode(message: Message) -> bytes:
-    """A status may hold one generation many times. After the first, its id stands for it."""
+    """Writes each generation once, and then only its id, since a status may hold it many times."""
     seen: set[str] = set()
 
     def fields(part: object) -> object:
@@ -273,34 +274,25 @@ def encode(message: Message) -> bytes:
 
 
 def decode(data: bytes | str) -> Message | None:
-    """Returns None for anything that is not a well-formed message."""
+    """Returns None for anything that is not a well-formed message.
+
+    Fields that a later version adds are ignored, so that the check of versions can report it.
+    """
+    seen: dict[str, Generation] = {}
+
+    def generation(given: Any) -> Generation:
+        if isinstance(given, str):
+            return seen[given]
+        return seen.setdefault(given["id"], msgspec.convert(given, Generation))
+
+    def with_generations(fields: dict[str, Any]) -> dict[str, Any]:
+        if "formed" not in fields:  # Only records repeat generations.
+            return fields
+        formed, *attempts = map(generation, [fields["formed"], *fields["attempts"]])
+        return fields | {"formed": formed, "attempts": attempts}
+
     try:
-        name, fields = json.loads(data)
-        return typing.cast(Message, _checked(_BY_NAME[name], fields, {}))
-    except (ValueError, TypeError, KeyError, RecursionError):
+        name, fields = json.loads(data, object_hook=with_generations)
+        return typing.cast(Message, msgspec.convert(fields, _BY_NAME[name]))
+    except (ValueError, TypeError, KeyError, RecursionError, msgspec.ValidationError):
         return None
-
-
-def _checked(kind: Any, value: Any, seen: dict[str, Generation]) -> Any:
-    if type(value) is kind:
-        return value
-    if kind is Generation and isinstance(value, str):
-        return seen[value]
-    if fields := _fields_of(kind):
-        # Fields that a later version adds are ignored, so that the version check can speak.
-        known = ((name, part) for name, part in fields.items() if name in value)
-        whole = kind(**{name: _checked(part, value[name], seen) for name, part in known})
-        return seen.setdefault(whole.id, whole) if kind is Generation else whole
-    if type(value) is not typing.get_origin(kind):
-        raise TypeError
-    if isinstance(value, dict):
-        return {key: _checked(kind.__args__[1], item, seen) for key, item in value.items()}
-    if set(map(type, value)) <= {kind.__args__[0]}:
-        return value
-    return [_checked(kind.__args__[0], item, seen) for item in value]
-
-
-@functools.cache
-def _fields_of(kind: Any) -> dict[str, Any]:
-    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
-    return {field.name: field.type for field in fields}

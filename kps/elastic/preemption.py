@@ -16,13 +16,14 @@ UNSAVED = "Stopping on a SIGTERM, without a checkpoint of this step. "
 
 
 @encoding.message
-class Wish(NamedTuple):
-    leaves: bool = False  # This worker, or a ps task that it speaks for.
-    halts: bool = False
+class ShutdownRequest(NamedTuple):
+    leaves: bool = False  # Whether this worker, or a ps task that it speaks for, has had a SIGTERM.
+    halts: bool = False  # Whether it knows that the whole job is to save and stop.
 
 
 class Preemption:
-    """
+    """Holds SIGTERM back during one `fit`, and decides with the other workers what it means.
+
     Attributes:
         halting: Whether the workers are to stop at once, and save.
     """
@@ -34,11 +35,11 @@ class Preemption:
         self._job.termination.defer()
         self._has_notice()
 
-    def wish(self) -> Wish:
-        return Wish(self._job.termination.requested or self._has_notice(), self.halting)
+    def request(self) -> ShutdownRequest:
+        return ShutdownRequest(self._job.termination.requested or self._has_notice(), self.halting)
 
-    def decide(self, wishes: Iterable[Wish]) -> None:
-        leaving, halting = zip(*wishes, strict=True)
+    def decide(self, requests: Iterable[ShutdownRequest]) -> None:
+        leaving, halting = zip(*requests, strict=True)
         least = self._job.settings.min_workers if self._job.replay else len(leaving)
         too_few = any(leaving) and len(leaving) - sum(leaving) < least
         self.halting = any(halting) or (too_few and self._saves)

@@ -10,19 +10,15 @@ from typing import Any
 
 import keras
 
-
-def _patch(name: str) -> None:
-    plain = getattr(keras.Model, name)
-
-    @functools.wraps(plain)
-    def method(model: Any, *args: Any, **kwargs: Any) -> Any:
-        # Until that is loaded, the script has neither a kps callback nor a distributed optimizer.
-        if front_end := sys.modules.get("kps.frontends.keras.fit"):
-            return getattr(front_end, name)(plain, model, *args, **kwargs)
-        return plain(model, *args, **kwargs)
-
-    setattr(keras.Model, name, method)
+from kps.frontends import hooks
 
 
-_patch("fit")
-_patch("evaluate")
+def _enter(name: str, plain: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    # Until that is loaded, the script has neither a kps callback nor a distributed optimizer.
+    if front_end := sys.modules.get("kps.frontends.keras.fit"):
+        return getattr(front_end, name)(plain, model, *args, **kwargs)
+    return plain(model, *args, **kwargs)
+
+
+for _name in ("fit", "evaluate"):
+    hooks.patch(keras.Model, _name, functools.partial(_enter, _name))

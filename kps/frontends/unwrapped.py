@@ -6,9 +6,7 @@ script, because a plain optimizer is right wherever the script brings the weight
 """
 
 import contextlib
-import functools
 import hashlib
-import inspect
 import weakref
 from collections import defaultdict
 from typing import Any
@@ -17,6 +15,7 @@ import keras
 
 from kps.collectives import objects
 from kps.errors import MismatchError, PeerLostError
+from kps.frontends import hooks
 from kps.runtime import session
 from kps.runtime.job import Job
 from kps.status.picture import listed
@@ -64,7 +63,6 @@ def _apart(names: list[str]) -> MismatchError:
 
 
 _latest: weakref.WeakKeyDictionary[Job, _PlainTraining] = weakref.WeakKeyDictionary()
-_plain_apply = keras.optimizers.Optimizer.apply
 
 
 def _note(optimizer: Any, variables: Any) -> None:
@@ -77,14 +75,11 @@ def _note(optimizer: Any, variables: Any) -> None:
         job.unfinished.add(_latest[job])
 
 
-@functools.wraps(_plain_apply)
-def _apply(self: Any, grads: Any, trainable_variables: Any = None) -> Any:
-    result = _plain_apply(self, grads, trainable_variables)
-    if session.has_peers() and self.built:
-        _note(self, trainable_variables)
+def _apply(plain: Any, optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
+    result = plain(optimizer, grads, trainable_variables)
+    if session.has_peers() and optimizer.built:
+        _note(optimizer, trainable_variables)
     return result
 
 
-vars(_apply)["autograph_info__"] = None  # So that AutoGraph leaves the hook as it is.
-vars(_apply)["__signature__"] = inspect.signature(_plain_apply)
-keras.optimizers.Optimizer.apply = _apply
+hooks.patch(keras.optimizers.Optimizer, "apply", _apply)

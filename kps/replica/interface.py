@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
 
-from kps.collectives.backend import Backend
+from kps.replica.mode import Mode
 from kps.tables.table import Table
 
 Variable = Any  # With a name, a shape, a dtype, `numpy()` and `assign(value)`.
@@ -22,29 +22,26 @@ class Phase(IntEnum):
     """The boundaries of `fit` in the order in which they come, and those of `evaluate`."""
 
     EPOCH_BEGIN, EPOCH_START, STEP, TRAINED, VALIDATED, EPOCH_END, EPOCH_OVER, FIT_END = range(8)
-    EVALUATE, EVALUATED = range(8, 10)
+    EVALUATE, EVALUATED, ABANDONED = range(8, 11)
 
 
-@dataclass
+@dataclass(eq=False)
 class History:
     """What a replica remembers from one `fit` to the next.
 
     Attributes:
         agreed: The checksums of its weights and optimizers when the workers last held the same.
-        last_fit: The replay log that has the outcome of its last fit, and the point of that.
+        lacks_weights: Whether a newcomer has passed its last fit without getting the weights.
     """
 
-    agreed: tuple[bytes, bytes] = (b"", b"")
-    last_fit: tuple[Any, int] | None = None
+    agreed: tuple[str, str] = ("", "")
+    lacks_weights: bool = False
 
 
 class Replica(Protocol):
     """A model and its optimizers, sorted by how each part relates to the other workers'."""
 
     history: History
-
-    @property
-    def backend(self) -> Backend: ...
 
     @property
     def stop(self) -> bool:
@@ -54,30 +51,30 @@ class Replica(Protocol):
     def stop(self, value: bool) -> None: ...
 
     def weights(self) -> list[Variable]:
-        """All that the workers are to have in common, trainable or not."""
+        """Returns the weights that the workers are to have in common, trainable or not."""
 
     def trainable_weights(self) -> list[Variable]: ...
 
     def statistics(self) -> list[Variable]:
-        """Those weights that each worker gathers from its own data, and that are averaged."""
+        """Returns the weights that each worker gathers from its own data."""
 
     def optimizer_state(self) -> list[Variable]: ...
 
     def accumulators(self) -> list[Variable]:
-        """That part of it which holds gradients that this worker has not sent yet."""
+        """Returns the optimizers' variables that hold gradients which have not been sent yet."""
 
     def accumulated_batches(self) -> list[int]:
-        """For each optimizer that accumulates and then waits for the others."""
+        """Returns how many batches each synchronous optimizer that accumulates has gathered."""
 
     def tables(self) -> Sequence[Table]:
-        """Those whose rows live on the servers."""
+        """Returns the tables whose rows live on the servers."""
 
     def seeds(self) -> list[Variable]: ...
 
     def metric_state(self) -> list[Variable]: ...
 
     def updates(self) -> int:
-        """The steps of all its optimizers."""
+        """Returns the number of steps that its optimizers have made together."""
 
     def optimizer_layout(self) -> Layout: ...
 
@@ -85,7 +82,9 @@ class Replica(Protocol):
         """Builds each optimizer that is built in one of these, so that it can take that state."""
 
     def strategies(self) -> Sequence[Any]:
-        """The `kps.training.strategies.Strategy` of each distributed optimizer."""
+        """Returns the `kps.training.strategies.Strategy` of each distributed optimizer."""
+
+    def mode(self) -> Mode: ...
 
     def finish_update(self) -> None:
         """Applies an update that the last step has left in flight, here or to the tables."""
@@ -97,21 +96,23 @@ class Callbacks(Protocol):
     def states(self) -> CallbackStates: ...
 
     def set_states(self, states: Mapping[str, Any], idle_only: bool = False) -> None:
-        """With `idle_only`, just of those that are not running on this worker."""
+        """With `idle_only`, sets only the callbacks that are not running on this worker."""
 
     def best_weights(self) -> BestWeights: ...
 
-    def set_best_weights(self, best: BestWeights, epochs_done: int | None = None) -> None:
-        """A checkpoint from the end of an epoch may be the best itself, and need not say so."""
+    def set_best_weights(self, best: BestWeights) -> None: ...
+
+    def make_up_best_weights(self, epochs_done: int) -> None:
+        """Called after a resume, since a checkpoint of format 1 has no best weights."""
 
     def batch_saves(self) -> list[tuple[int, int]]:
-        """For each that saves every so many batches: that number, and how many have passed."""
+        """Returns the period of each callback that saves by batches, and how many have passed."""
 
     def end_epoch(self, epoch: int) -> None:
         """Called once rank 0's callbacks have finished this epoch."""
 
     def take_over(self) -> None:
-        """Lets the idle ones catch up, if this worker has become rank 0."""
+        """Lets the idle callbacks catch up, if this worker has become rank 0."""
 
 
 class Hooks(Protocol):
@@ -173,7 +174,7 @@ class Trainer(Protocol):
 
     @property
     def length(self) -> int | None:
-        """This worker's batches in an epoch, if that is known."""
+        """The number of this worker's batches in an epoch, if that is known."""
 
     @property
     def steps_per_call(self) -> int: ...
@@ -206,7 +207,7 @@ class Trainer(Protocol):
         """Returns this worker's logs for the epoch so far, given those of its last step."""
 
     def merged_results(self, logs: Logs, batches: int) -> Logs | None:
-        """Returns those of all workers together, if it merges metrics. All workers call it."""
+        """Returns the logs of all workers together, if it merges metrics. All workers call it."""
 
     def numbers_in(self, logs: Logs) -> Logs:
         """Returns the part of the logs that can be sent to another worker."""
@@ -221,24 +222,24 @@ class Trainer(Protocol):
         """Makes up to `steps_per_call` steps. Raises StopIteration if there is no batch."""
 
     def take(self, batches: Iterator[Any]) -> Iterator[Any]:
-        """The batches that `run` would use."""
+        """Yields the batches that `run` would use."""
 
     def run_one(self, batch: Any) -> Logs | None:
-        """Makes a step wholly or not at all. None if a worker was lost just after it."""
+        """Makes a step wholly or not at all. Returns None if a worker was lost just after it."""
 
     def confirm(self, has_exchanged: bool) -> None:
-        """After steps that were not cancelled."""
+        """Checks the first steps that were not cancelled."""
 
     def restart_logs(self) -> None: ...
 
     def mark_logs(self, batches: int) -> None:
-        """After that many, and before steps that may be cancelled."""
+        """Notes the metrics after that many batches, before steps that may be cancelled."""
 
     def undo_logs(self, batches: int) -> None:
-        """Back to that mark: a cancelled step changes no weight, but counts in the metrics."""
+        """Goes back to that mark. A cancelled step changes no weight, but counts in metrics."""
 
     def collect_metrics(self, batches: int, logs: Logs | None) -> Logs | None:
         """Moves all present workers' metrics to the first one, and returns the merged `logs`."""
 
     def rejoin(self) -> None:
-        """Before this worker's first exchange with new members."""
+        """Called before this worker's first exchange with new members."""

@@ -1,4 +1,4 @@
-"""Makes the workers' variables equal, or different."""
+"""Compares, sends and averages lists of variables, and makes the workers' seeds differ."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -21,21 +21,6 @@ class _Description(NamedTuple):
     form: str
     fingerprint: bytes
     label: str
-
-
-def state(replica: Replica) -> list[Variable]:
-    return replica.weights() + replica.optimizer_state()
-
-
-def in_step(replica: Replica) -> list[Variable]:
-    """The state that is the same on all workers after every update."""
-    return without(state(replica), replica.statistics() + replica.accumulators() + private(replica))
-
-
-def private(replica: Replica) -> list[Variable]:
-    """In local mode, each host keeps its own moments. They are too large to send."""
-    is_local = any(strategy.method for strategy in replica.strategies())
-    return [variable for variable in replica.optimizer_state() if is_local and len(variable.shape)]
 
 
 def without(variables: Sequence[Variable], others: Sequence[Variable]) -> list[Variable]:
@@ -74,7 +59,7 @@ def spread(
             differing[rank] = changed
     stale = {id(variable) for changed in differing.values() for variable in changed}
     sent = [variable for variable in variables if id(variable) in stale]
-    if not session.current().replay:
+    if assign and not session.current().replay:
         tensors.broadcast_variables(sent, source)
         return differing
     # In one exchange, so that the loss of the source cannot leave two states mixed.
@@ -109,20 +94,6 @@ def weighted_mean(variables: Sequence[Variable], weight: float) -> None:
 
 def seed_values(replica: Replica) -> list[int]:
     return [int(seed.numpy()[0]) for seed in replica.seeds()]
-
-
-def draws(replica: Replica) -> list[list[int]]:
-    """Returns how far each random generator has got. The seeds stay each worker's own."""
-    return [seed.numpy()[1:].tolist() for seed in replica.seeds()]
-
-
-def set_draws(replica: Replica, saved: Sequence[Sequence[int]]) -> None:
-    """Generators that a model has gained or lost shift the rest, which only alters their draws."""
-    for seed, position in zip(replica.seeds(), saved, strict=False):
-        state = np.array(seed.numpy())
-        if position and len(position) == len(state) - 1:
-            state[1:] = position
-            seed.assign(state)
 
 
 def part_seeds(replica: Replica, values_by_rank: Mapping[int, list[int]]) -> None:

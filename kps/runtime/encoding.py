@@ -1,6 +1,7 @@
 """Python objects as bytes. Plain data and arrays travel without pickle."""
 
 import collections
+import hashlib
 import itertools
 import json
 import pickle
@@ -45,13 +46,20 @@ def pieces(value: Any, *, keeps_tensors: bool = False) -> list[bytes | memoryvie
     return [head, *map(_view, blobs)]
 
 
+def digest(value: Any) -> str:
+    hashed = hashlib.sha256()
+    for piece in pieces(value):
+        hashed.update(piece)
+    return hashed.hexdigest()
+
+
 def loads(data: bytes, *, allow_pickle: bool = False) -> Any:
     outline, sizes, end = read_head(data)
     return join(outline, cut(data, end, sizes), allow_pickle=allow_pickle)
 
 
 def split(value: Any, *, keeps_tensors: bool = False) -> tuple[bytes, list[Blob]]:
-    """A head, and the raw bytes that it refers to, which are mostly the value's own memory.
+    """Returns a head, and the blobs that it refers to, which are mostly the value's own memory.
 
     The head is a marker, the length of the rest, and JSON: an outline and the blobs' sizes.
 
@@ -69,20 +77,20 @@ def split(value: Any, *, keeps_tensors: bool = False) -> tuple[bytes, list[Blob]
 
 
 def read_head(data: bytes) -> tuple[Any, list[int], int]:
-    """The outline, the blobs' sizes, and where the head ends."""
+    """Returns the outline, the blobs' sizes, and where the head ends."""
     end = 9 + int.from_bytes(data[1:9], "little")
     outline, sizes = json.loads(data[9:end])
     return outline, sizes, end
 
 
 def cut(data: bytes, offset: int, sizes: list[int]) -> list[Blob]:
-    """Views of the blobs that follow a head."""
+    """Returns views of the blobs that follow a head."""
     starts = itertools.accumulate(sizes, initial=offset)
     return [np.frombuffer(data, "uint8", n, at) for n, at in zip(sizes, starts, strict=False)]
 
 
 def join(outline: Any, blobs: Sequence[Blob], *, allow_pickle: bool = False) -> Any:
-    """The value that was split. Its arrays take over the memory of blobs that can be written."""
+    """Returns the value that was split. Its arrays take over the memory of writable blobs."""
     match outline:
         case ["pickle", _] if allow_pickle:
             return pickle.loads(_view(blobs[0]), buffers=map(_writable, blobs[1:]))

@@ -65,6 +65,7 @@ class Job:
         generation: None on a process that has found the job running, until it is let in.
         has_gpus: Whether the machine of any worker that began the job may have a GPU.
         on_change: Called whenever `rank` and `size` may have changed.
+        abandoned_fit: Ends a fit on all workers, once the script has caught its exception here.
         unfinished: Whatever may have work in flight when the script ends.
         host_engine: For exchanges among this host's workers, once it is linked in this generation.
     """
@@ -85,6 +86,7 @@ class Job:
         self.on_change: list[Callable[[], None]] = []
         self.warnings: set[str] = set()
         self.unfinished: weakref.WeakSet[Unfinished] = weakref.WeakSet()
+        self.abandoned_fit: Callable[[], None] | None = None
         self.optimizer_numbers = itertools.count(1)
         self._cluster = cluster
         self._engine: Engine | None = None
@@ -131,10 +133,18 @@ class Job:
 
     def together(self, title: str, action: Callable[[], T], root: int | None = None) -> T:
         """Does a collective `action`, and again after a loss if the job may go on."""
+        self.end_abandoned_fit()
         self.settle()
         return self.replay.run(title, action, root=root) if self.replay else action()
 
+    def end_abandoned_fit(self) -> None:
+        """Called before each eager collective, and when the script ends with no exception."""
+        if (end := self.abandoned_fit) and not self.forked:
+            self.abandoned_fit = None
+            end()
+
     def settle(self) -> None:
+        """Waits for the steps that a framework is running in the background."""
         for settle in () if self.forked else SETTLERS:
             settle()
 

@@ -1,11 +1,12 @@
-"""The replay log, which carries a worker's script through changes of membership.
+"""Carries a worker's script through changes of membership.
 
 Everything that workers do together has a position, which is the same on all of them. After a change
-they compare positions. What some worker has completed is handed to those that have not, and the
-rest is done again. A newcomer is only a worker that is far behind.
+they compare positions. What some worker has completed is committed, and its result is handed to the
+others. What none has completed is done again.
 
-Outside `fit`, each eager collective is one point of the script. A whole `fit` is one point too,
-with sections inside it. The journal has an entry for each point that is over.
+Outside `fit`, each eager collective is one point of the script, and its result goes into the
+archive, from which a newcomer replays it. A whole `fit` is one point too. Nothing of its steps is
+archived: a newcomer gets the state instead (`kps.elastic.recovery`).
 """
 
 import copy
@@ -24,13 +25,11 @@ from kps.engine.library import Op
 from kps.errors import ConfigError, KpsError, MismatchError, PeerLostError
 from kps.log import logger
 from kps.runtime import departure, encoding, rehoming
+from kps.runtime.archive import Archive
 from kps.runtime.job import Job
 
 T = TypeVar("T")
 
-MOST_JOURNAL_BYTES = 1 << 30
-# More than that, for the states of fits after which the same model was fitted again.
-MOST_SUPERSEDED_BYTES = 1 << 30
 _MOST_TRIES = 20
 
 
@@ -64,7 +63,7 @@ class _Result(NamedTuple):
 
 class Fit(Protocol):
     def report(self) -> Any:
-        """What the other workers need to know of this one's fit."""
+        """Returns what the other workers need to know of this worker's fit."""
 
     def reconcile(self, reports: dict[int, Any], leader: int, behind: bool) -> None:
         """Runs on all workers at once, if all are in this fit."""
@@ -74,7 +73,8 @@ class Fit(Protocol):
 
 
 class ReplayLog:
-    """
+    """One worker's position in the script, and the results that others may still need.
+
     Attributes:
         known: The last position that this worker has completed, or has been handed.
         junior: Whether rank 0 has been in the job for longer than this worker.
@@ -83,13 +83,12 @@ class ReplayLog:
 
     def __init__(self, job: Job) -> None:
         assert job.presence
-        self._job, self._presence, self._journal = job, job.presence, job.presence.journal
+        self._job, self._presence, self._archive = job, job.presence, Archive(job.presence.journal)
         self._thread, self._nested = threading.current_thread(), False
         self._fit: Fit | None = None
         self._at = self.known = Position(0)
         self._lasting = True
         self._results: dict[Position, _Result] = {}
-        self._journal_bytes = self._superseded_bytes = 0
         self._since = 1 if job.generation else 0  # The generation in which it joined.
         self._resumed = True
         self._has_fitted = False
@@ -98,7 +97,7 @@ class ReplayLog:
         self.junior = False
         if not job.generation:
             self._catch_up()
-            self._stand_in(*json.loads(self._journal[0]))
+            self._stand_in(*json.loads(job.presence.journal[0]))
         self._next_point()
 
     @property
@@ -131,14 +130,14 @@ class ReplayLog:
             self._at = self._at._replace(call=self._at.call + 1)
             result = self._complete(title, action, root, otherwise)
             if not self._fit:
-                self._close_point(None)
+                self._archive.count_call(self._close_point(None))
                 self._results = {}
             return result
         finally:
             self._nested = False
 
     def run_alone(self, action: Callable[[], T], is_step: bool = False) -> T:
-        """Does what has no position, since no other worker does the same at the same point."""
+        """Does an action that has no position, since each worker does it at its own time."""
         if self._nested or threading.current_thread() is not self._thread or self._job.forked:
             return action()
         self._nested, tries = True, 0
@@ -159,7 +158,7 @@ class ReplayLog:
 
     def enter(self, fit: Fit) -> None:
         """Begins a fit. Then `known` tells how far the others are in it."""
-        if self._fit:  # An exception ended the last one.
+        if self._fit:  # The script has caught a KeyboardInterrupt or a SystemExit from the last.
             self._close_point(None)
         self._fit, self._at = fit, Position(self._at.point, epoch=-1)
         self._nested = True
@@ -173,24 +172,18 @@ class ReplayLog:
         if (epoch, phase, step) != self._at[1:4]:
             self._at, self._lasting = Position(self._at.point, epoch, phase, step), lasting
 
-    def outcome(self) -> Any:
-        """The state that the others had at the end of this fit, if they have ended it."""
+    def outcome(self) -> tuple[Any, Any] | None:
+        """Returns the arguments of the others' `exit`, if they have ended this fit.
+
+        The state is None if they no longer keep it.
+        """
         point = self._at.point
-        return encoding.loads(self._journal[point])[1] if point < len(self._journal) else None
+        return self._entry(point)[1] if point < len(self._archive) else None
 
-    def exit(self, state: Any) -> None:
-        self._has_fitted = True
-        self._close_point(state)
-
-    def supersede(self, point: int) -> None:
-        """Lets go of an earlier fit's state, if room is short. No newcomer can then catch up."""
-        size = self._journal.size(point)
-        self._journal_bytes -= size
-        if self._superseded_bytes + size <= MOST_SUPERSEDED_BYTES:
-            self._superseded_bytes += size
-        elif size:
-            self._journal[point] = encoding.dumps((encoding.loads(self._journal[point])[0], []))
-            self._journal_bytes += self._journal.size(point)
+    def exit(self, summary: Any, state: Any, owner: object) -> None:
+        """Ends the fit. `owner` stands for the model whose final `state` that is."""
+        self._has_fitted, without_state = True, (self._results, (summary, None))
+        self._archive.count_fit(self._close_point((summary, state)), owner, without_state)
 
     def _complete(
         self,
@@ -230,8 +223,8 @@ class ReplayLog:
             else:
                 self._remember(title, result)
                 return result
-        if not self._fit and self._at not in self._results and self._at.point < len(self._journal):
-            self._read_entry(self._at.point)
+        if not self._fit and self._at not in self._results and self._at.point < len(self._archive):
+            self._results = self._entry(self._at.point)[0]
         theirs, head, blobs, _ = self._results.get(self._at, _Result("", b"", [], False))
         if theirs == title:
             outline = encoding.read_head(head)[0]
@@ -264,60 +257,54 @@ class ReplayLog:
         self._results[at] = _Result(title, head, self._apart(blobs), self._lasting)
 
     def _apart(self, blobs: list[encoding.Blob]) -> list[encoding.Blob]:
-        """Outside a fit, a result is in the journal before the script can change it."""
+        """Copies a result within a fit. Outside one, it is archived before the script has it."""
         return list(map(copy.copy, blobs)) if self._fit else blobs
 
-    def _close_point(self, state: Any) -> None:
+    def _close_point(self, outcome: Any) -> int:
         point = self._at.point
-        if point == len(self._journal):
-            self._add_entry(*encoding.pieces((self._results, state)))
+        if point == len(self._archive):
+            self._archive.add(*encoding.pieces((self._results, outcome)))
         self._fit = None
         self._next_point()
+        return point
 
     def _next_point(self) -> None:
         self._at, self._lasting = Position(self._at.point + 1), True
         self._presence.point = self._at.point
 
-    def _add_entry(self, *pieces: bytes | memoryview) -> None:
-        # The latest stays in any case, since a survivor may be one point behind.
-        if self._journal_bytes > MOST_JOURNAL_BYTES:
-            self._journal_bytes -= self._journal.size(-1)
-            self._journal[-1] = b""
-        self._journal.append(*pieces)
-        self._journal_bytes += self._journal.size(-1)
-
     def _catch_up(self) -> None:
-        """Returns once this worker is a member, or has the journal's entry for its point."""
+        """Returns once this worker is a member, or has the archive's entry for its point."""
         point = self._at.point
 
         def source(membership: Membership) -> str:
             ahead = (status for status in membership.survivors() if status.point > point)
             return next((status.member.control for status in ahead), "")
 
-        while not self._job.generation and point >= len(self._journal):
+        while not self._job.generation and point >= len(self._archive):
             if address := self._presence.watch(source, 0):
                 self._fetch_entry(address, point)
             elif self._job.regroup("", unless=source):
                 self._recover("", 0, regrouped=True)
-        if 0 < point < len(self._journal) and self.known.point <= point:
-            self._read_entry(point)
+        if 0 < point < len(self._archive) and self.known.point <= point:
+            self._results = self._entry(point)[0]
             self.known = Position(point + 1, epoch=-2)  # Before anything at the next point.
 
     def _fetch_entry(self, address: str, point: int) -> None:
         entry = self._presence.fetch(address, point, self._job.settings.peer_timeout)
         if entry is not None:
-            self._add_entry(entry)
+            self._archive.add(entry)
 
-    def _read_entry(self, point: int) -> None:
-        if not self._journal.size(point):
+    def _entry(self, point: int) -> Any:
+        if not (entry := self._archive.read(point)):
             raise ConfigError(
-                f"{self._job.name} cannot catch up with the job: the results of its earlier "
-                f"collectives and fits come to over {MOST_JOURNAL_BYTES >> 20} MiB, and are gone."
+                f"{self._job.name} cannot catch up with the job: the results of the script's kps "
+                "calls outside fit have outgrown the other workers' disks, and are gone.\n  The "
+                "job goes on without it. To take workers back, point TMPDIR at more free space."
             )
-        self._results = encoding.loads(self._journal[point])[0]
+        return entry
 
     def _stand_in(self, founders: dict[str, list[int] | None], has_gpus: bool) -> None:
-        """Until it is let in, a newcomer sees the job as it began, but is never rank 0."""
+        """Shows a newcomer the job as it began, until it is let in. It is never rank 0."""
         job, names = self._job, list(founders)
         own = names.index(job.name) if job.name in founders else len(names)
         job.has_gpus = has_gpus
@@ -367,7 +354,7 @@ class ReplayLog:
         job = self._job
         fit = self._fit.report() if self._fit else None
         steps, tables = job.counters().steps, rehoming.known_here()
-        own = _Standing(self._at, self.known, self._since, len(self._journal), steps, fit, tables)
+        own = _Standing(self._at, self.known, self._since, len(self._archive), steps, fit, tables)
         reports = self._gather("regrouping", own)
         holders = [rank for rank, report in reports.items() if report.since]
         if not holders:
@@ -378,15 +365,14 @@ class ReplayLog:
                 rehoming.rehome(job, tables)
         leader = max(holders, key=lambda rank: (reports[rank].known, -rank))
         known, fewest = reports[leader].known, min(r.entries for r in reports.values())
-        missed = (self._journal[point] for point in range(fewest, len(self._journal)))
-        parcel = (list(missed), self._results) if job.rank == leader else ([], {})
+        parcel = (self._archive.since(fewest), self._results) if job.rank == leader else ([], {})
         entries, results = self._gather("catching up", parcel)[leader]
         fits = {rank: report.fit for rank, report in reports.items()}
         if self._fit and all(r.fit and r.at.point == self._at.point for r in reports.values()):
             self._fit.reconcile(fits, leader, self._at <= known)
 
-        for entry in entries[len(self._journal) - fewest :]:
-            self._add_entry(entry)
+        for entry in entries[len(self._archive) - fewest :]:
+            self._archive.add(entry)
         job.count_steps_from(max(report.steps for report in reports.values()))
         self._results |= results
         self.known = max(self.known, known)

@@ -182,6 +182,7 @@ def _leave(crash: BaseException | None) -> None:
         while _job and last_checks and not (crash or _job.forked):
             last_checks.pop()()
         if _job and not (crash or _job.forked or departure.is_lost(_job, None)):
+            _job.end_abandoned_fit()
             _job.settle()
             for each in list(_job.unfinished):
                 each.land()

@@ -1,8 +1,8 @@
 """Ctrl-C and SIGTERM. Python takes signals on the main thread only, so elsewhere this is idle."""
 
+import _thread
 import os
 import signal
-import sys
 import threading
 import time
 from types import FrameType
@@ -21,17 +21,18 @@ def make_waits_interruptible() -> None:
         library.load().kps_watch_interrupts()
 
 
-def _on_interrupt(number: int, frame: FrameType | None) -> None:
+def _on_interrupt(number: int, frame: FrameType | None) -> object:
     library.load().kps_clear_interrupt()
-    caller = frame
-    while caller and caller.f_globals.get("__name__") == _TENSORFLOW_ERRORS:
-        caller = caller.f_back
-    if caller and caller is not frame:
-        # The interrupted op's error is being made. Raised in there, ours would be a RuntimeError.
-        caller.f_trace = lambda *_: signal.default_int_handler(number, None)
-        sys.settrace(lambda *_: None)
-    else:
-        signal.default_int_handler(number, frame)
+    # The interrupted op's error is being made. Raised in there, ours would become a RuntimeError.
+    if frame and frame.f_globals.get("__name__") == _TENSORFLOW_ERRORS:
+        return _InterruptAgain()
+    return signal.default_int_handler(number, frame)
+
+
+class _InterruptAgain:
+    """Repeats Ctrl-C when Python drops a handler's result, and so after the handler has ended."""
+
+    __del__ = staticmethod(_thread.interrupt_main)
 
 
 class Termination:
@@ -51,7 +52,7 @@ class Termination:
         return self._since is not None and time.monotonic() - self._since >= seconds
 
     def has_ended_script(self, in_fit: bool) -> bool:
-        """For a script that has ended with no exception: whether a SIGTERM cut it short."""
+        """Returns whether a SIGTERM has cut short a script that ended with no exception."""
         return self.requested or self._own_has_raised or (self._own_was_called and in_fit)
 
     def watch_own_handler(self) -> None:

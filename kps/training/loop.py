@@ -6,6 +6,7 @@ other in between is in `kps.training.protocol`.
 
 from kps.engine.library import Absence
 from kps.replica.interface import Evaluator, Hooks, Logs, Phase, Replica, Trainer
+from kps.replica.state import state_of
 from kps.training import boundaries
 from kps.training.protocol import FitProtocol, outside_fit, present_root
 
@@ -43,6 +44,9 @@ def fit(trainer: Trainer, hooks: Hooks, protocol: FitProtocol, epochs: range) ->
         protocol.begin_end()
         hooks.on_train_end(epoch_logs)
         protocol.end(epochs.stop)
+    except Exception as error:
+        protocol.abandon(error)
+        raise
     finally:
         protocol.close()
 
@@ -52,8 +56,8 @@ def evaluate(evaluator: Evaluator, hooks: Hooks, replica: Replica, root: int) ->
     hooks.on_test_begin()
     evaluator.reset_metrics()
     evaluator.build()
-    phase = Phase.EVALUATE
-    outside_fit(phase, lambda: boundaries.agree(replica, phase, present_root(root), None))
+    phase, state = Phase.EVALUATE, state_of(replica)
+    outside_fit(phase, lambda: boundaries.agree(state, phase, present_root(root), None))
     return _test(evaluator, hooks, None)
 
 

@@ -3,22 +3,24 @@
 `kps.training.loop` calls these methods in the order in which they stand here.
 """
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from kps.checkpoint.backup import Backup, Resumption
-from kps.elastic.preemption import UNSAVED, Preemption, Wish
+from kps.collectives import objects
+from kps.elastic.preemption import UNSAVED, Preemption, ShutdownRequest
 from kps.elastic.recovery import Recovery
 from kps.engine.library import Absence
-from kps.local import host
-from kps.local.rounds import Rounds, rounds_of
 from kps.replica import sync
 from kps.replica.interface import Callbacks, CallbackStates, Logs, Phase, Replica, Trainer
+from kps.replica.mode import Mode
+from kps.replica.state import Kind, Saved, state_of
 from kps.runtime import encoding, session
 from kps.runtime.replay import ReplayLog
-from kps.training import boundaries, summary
+from kps.training import boundaries, exceptions, summary
 from kps.training.boundaries import Plan, Trained
 
 T = TypeVar("T")
@@ -36,17 +38,17 @@ class _EpochOver(NamedTuple):
 @encoding.message
 class _FitOver(NamedTuple):
     totals: summary.Totals
-    wish: Wish
+    shutdown: ShutdownRequest
 
 
 def present_root(root: int) -> int:
-    """The script's choice holds until the workers change."""
+    """Returns the root that the script has chosen, or rank 0 once the workers have changed."""
     generation = session.current().generation
     return root if not generation or generation.number == 1 else 0
 
 
 def outside_fit(phase: Phase, action: Callable[[], T]) -> T | None:
-    """Like `FitProtocol.together`, for an `evaluate` of the script's own."""
+    """Does what `FitProtocol.together` does, for an `evaluate` that the script has called."""
     if isinstance(log := session.current().replay, ReplayLog):
         return log.run(phase.name, action, otherwise=lambda: None)
     return action()
@@ -66,6 +68,9 @@ class FitProtocol:
         self.replica, self._callbacks, self._trainer = replica, callbacks, trainer
         self._job, self._root, self._backup = session.current(), root, backup
         self._log = log if isinstance(log := self._job.replay, ReplayLog) else None
+        self._job.end_abandoned_fit()
+        self._state, self._mode = state_of(replica, callbacks), Mode()
+        self._is_open = False  # From `resume` until the workers have ended the fit together.
         self._has_started = False  # Whether the workers have passed their first boundary.
         self._in_epoch = False  # From `start_epoch` to `finish_training`.
         self._has_trained = False  # Whether this worker has run a batch of the latest epoch.
@@ -73,12 +78,12 @@ class FitProtocol:
         self._saves: set[tuple[int, int]] = set()
         self._hands_over_from: int | None = None  # The first batch that some worker may lack.
         self._summary = summary.Summary()
-        self._rounds: Rounds | None = None
         # These are for a fit that may be cut short or joined late.
         self._preemption: Preemption | None = None
         self._recovery: Recovery | None = None
         self._first_step: int | None = 0  # Of the next epoch. None if its steps are over.
         self._first_metrics: list[Any] = []
+        self._first_seeds: Saved = {}  # Until the data has been read up to a checkpoint.
         self._resumed_logs: Logs | None = None  # Until a batch follows a mid-epoch checkpoint.
         # These are for a checkpoint in mid-epoch.
         self._logs: Logs | None = None
@@ -91,6 +96,7 @@ class FitProtocol:
 
     def resume(self) -> int | None:
         """Returns the epoch to begin with, if not the script's. SIGTERM waits from here on."""
+        self._is_open = True
         if not self.may_resume:
             return None
         log, backup = self._log, self._backup
@@ -98,9 +104,14 @@ class FitProtocol:
         if backup:
             backup.begin()
         if log:
-            parts = self.replica, self._callbacks, self._trainer
-            self._recovery = Recovery(log, *parts, self._preemption, self._count_afresh)
-            self._recovery.batches = lambda: self._batches if self._in_epoch else 0
+            self._recovery = Recovery(
+                log,
+                self._state,
+                self._preemption,
+                batches=lambda: self._batches if self._in_epoch else 0,
+                on_regroup=self._count_afresh,
+                on_resume=self._rejoin,
+            )
             log.enter(self._recovery)
 
         def restore() -> Resumption | None:
@@ -113,6 +124,9 @@ class FitProtocol:
         if found := self.together(Phase.EPOCH_START, restore, epoch=_BEFORE):
             epoch, self._first_step = found.epoch, found.step
             self._first_metrics = found.metrics if self._job.rank == 0 else []
+            if self._job.rank < len(found.seeds):
+                self._state.load(seeds := {"seeds": found.seeds[self._job.rank]})
+                self._first_seeds = seeds if found.step else {}
             self._resumed_logs = self._logs = (
                 (found.logs or {}) if found.metrics or found.logs else None
             )
@@ -134,18 +148,16 @@ class FitProtocol:
         """
         replica, recovery = self.replica, self._recovery
         data = () if self._has_started else self._trainer.build()
-        rounds = self._rounds = rounds_of(replica)
+        self._mode = replica.mode()
 
         def agree() -> list[Plan]:
             if recovery and recovery.started:
                 recovery.admit_and_dismiss()
             own = Plan(self._trainer.length, self._callbacks.batch_saves())
-            own = own._replace(outset=rounds.outset() if rounds else None)
             if not self._has_started:
                 own = own._replace(seeds=sync.seed_values(replica), data=data)
-            plans = boundaries.start_epoch(replica, present_root(self._root), own)
-            if rounds:
-                rounds.start(dict(enumerate(plan.outset for plan in plans if plan.outset)))
+            plans = boundaries.start_epoch(self._state, present_root(self._root), own)
+            self._mode.start()
             if recovery:
                 recovery.started = True
             return plans
@@ -159,7 +171,7 @@ class FitProtocol:
         self._hands_over_from = min(length or 0 for length in lengths) if hands_over else None
         self._has_started = self._in_epoch = True
         if self._first_metrics:
-            sync.restore(list(zip(replica.metric_state(), self._first_metrics, strict=False)))
+            self._state.load({"metrics": self._first_metrics})
         self._count_afresh()
         self._has_trained = bool(self._first_metrics)
         first, self._first_step, self._first_metrics = self._first_step, 0, []
@@ -168,6 +180,7 @@ class FitProtocol:
 
     def begin_step(self) -> None:
         self._move(Phase.STEP, self._batches)
+        self._take_first_seeds()
         if self._backup:
             self._backup.check()
 
@@ -180,7 +193,7 @@ class FitProtocol:
     def _step(self, batches: Iterator[Any]) -> Logs | None:
         job, trainer, preemption = self._job, self._trainer, self._preemption
         trainer.mark_logs(self._batches)
-        if self._recovery or self._hands_over_from is not None or self._rounds:
+        if self._recovery or self._hands_over_from is not None or self._mode.has_own_pace:
             logs, made = self._one_at_a_time(batches)
         else:
             logs, made = trainer.run(batches), trainer.steps_per_call
@@ -193,7 +206,7 @@ class FitProtocol:
             self.replica.stop = True
             return logs
         self._batches += made
-        if preemption and (preemption.halting if self._log else preemption.wish().leaves):
+        if preemption and (preemption.halting if self._log else preemption.request().leaves):
             self.replica.stop = True
             return logs
         trainer.confirm(has_exchanged=counters.exchanges != self._exchanges)
@@ -201,10 +214,10 @@ class FitProtocol:
         several = trainer.steps_per_call > 1
         if any(several or (seen + self._batches) % every == 0 for every, seen in self._saves):
             self.replica.finish_update()
-            if self._rounds:
-                self._rounds.show_shared()
+            self._mode.show_shared()
             # A worker whose data ended inside this call is behind, and must not exchange.
-            elif not several or self._batches <= (trainer.length or 0):
+            is_level = not several or self._batches <= (trainer.length or 0)
+            if is_level and not self._mode.has_own_pace:
                 self.together(Phase.STEP, self._settle, self._batches - 1)
         return logs
 
@@ -214,55 +227,50 @@ class FitProtocol:
         It waits while other workers hold accumulated gradients that rank 0 has not been given.
         """
         assert self._backup
-        is_whole = self._is_settled or self._job.alone or self._rounds is not None
+        is_whole = self._is_settled or self._job.alone
         self._owes_a_save = not is_whole and any(self.replica.accumulated_batches())
         if self._owes_a_save:
             return False
-        if self._rounds:
-            self._rounds.show_shared()
+        self._mode.show_shared()
         self._backup.save(self._epoch, self._batches, self._trainer.length, self._logs)
         return True
 
     def finish_training(self, last_logs: Logs) -> Logs:
         """Waits for the other workers' last batches, and returns the epoch's training logs."""
+        self._take_first_seeds()
         if self._resumed_logs is not None:  # This worker had no batch left after the checkpoint.
             last_logs, self._resumed_logs = self._resumed_logs or self._trainer.results(), None
 
         def finish() -> tuple[list[Trained], Logs | None]:
-            if self._rounds:
-                self._rounds.settle(stops=self.replica.stop and not self._job.is_junior)
-                own = sync.without(sync.private(self.replica), self.replica.accumulators())
-                host.align(own, self.replica.updates())
-                self._summary.pause()
+            self._settle_mode(stops=self.replica.stop and not self._job.is_junior)
+            self._summary.pause()
             counters = self._job.counters()
             was_stopped = counters.cancelled > self._cancelled
             reports = boundaries.finish_training(
-                self.replica,
+                self._state,
                 self._batches,
                 counters.exchanges - self._exchanges,
                 was_stopped=was_stopped,
                 hands_over=self._hands_over_from is not None,
-                wish=self._wish(),
+                shutdown=self._shutdown_request(),
             )
+            if self._backup and any(any(theirs.shutdown) for theirs in reports.values()):
+                self._backup.collect_seeds()
             if was_stopped:  # An overlapped step learns of that only in the next one.
-                in_step = all(each.in_step for each in self.replica.strategies())
+                in_step = self._mode.in_step
                 stops = (theirs.batches for theirs in reports.values() if theirs.stop and in_step)
                 self._batches = min(self._batches, max(stops, default=self._batches))
                 self._trainer.undo_logs(self._batches)
             return list(reports.values()), self._trainer.merged_results(last_logs, self._batches)
 
         self.replica.finish_update()
-        if not self._rounds:
-            self._summary.pause()
         reports, logs = self.together(Phase.TRAINED, finish) or ([], None)
         self._in_epoch, self._logs = False, logs or self._logs
-        if self._rounds:
-            self._rounds.is_running = False
-            self._summary.add_late_steps(self._rounds.late_steps)
-            self._rounds.late_steps = 0
+        self._summary.pause()
+        self._summary.add_late_steps(self._mode.end_epoch())
         self.replica.stop = any(theirs.stop for theirs in reports)
         _, batches = max(((r.progress, r.batches) for r in reports), default=((), 0))
-        self._halt_if_agreed([theirs.wish for theirs in reports], self._epoch, batches)
+        self._halt_if_agreed([theirs.shutdown for theirs in reports], self._epoch, batches)
         return logs or self._trainer.results(last_logs)
 
     def share_logs(self, logs: Logs) -> Logs:
@@ -280,13 +288,15 @@ class FitProtocol:
 
     def end_epoch(self, is_last: bool) -> None:
         """Decides together whether training goes on, after the callbacks have had their say."""
-        job, replica = self._job, self.replica
+        job, replica, backup = self._job, self.replica, self._backup
 
         def decide() -> tuple[bool, CallbackStates]:
             states = self._callbacks.states() if self._log and job.rank == 0 else {}
             own = _EpochOver(replica.stop and not job.is_junior, is_last, states)
             reports = boundaries.barrier(Phase.EPOCH_OVER, own)
             stop = any(r.stop or (r.is_last and not is_last) for r in reports.values())
+            if backup:
+                backup.collect_seeds()
             return stop, reports[0].callbacks
 
         with self._summary.timing_a_barrier():
@@ -294,8 +304,8 @@ class FitProtocol:
         if self._log:
             self._callbacks.set_states(states, idle_only=not job.is_junior)
             self._callbacks.end_epoch(self._epoch)
-        if self._backup and (self._backup.each_epoch or self._owes_a_save):
-            self._backup.save(self._epoch + 1, 0, None)
+        if backup and (backup.each_epoch or self._owes_a_save):
+            backup.save(self._epoch + 1, 0, None)
 
     def begin_end(self) -> None:
         self.begin_epoch(_AFTER)
@@ -304,19 +314,52 @@ class FitProtocol:
         """Gives all workers the same final state, after the callbacks may have changed it."""
 
         def agree() -> dict[int, _FitOver]:
-            own = _FitOver(self._summary.totals(), self._wish())
-            return boundaries.agree(self.replica, Phase.FIT_END, present_root(self._root), own)
+            own = _FitOver(self._summary.totals(), self._shutdown_request())
+            return boundaries.agree(self._state, Phase.FIT_END, present_root(self._root), own)
 
         if self._backup:  # Before any worker empties the directory.
             self._backup.conclude()
         reports = self.together(Phase.FIT_END, agree) or {}
+        self._is_open = False
         summary.log(
             {rank: each.totals for rank, each in reports.items()}, self.replica.strategies()
         )
-        self._halt_if_agreed([theirs.wish for theirs in reports.values()], epochs, 0)
-        for part in (self._backup, self._recovery, self._preemption):
-            if part:
-                part.end()
+        self._halt_if_agreed([theirs.shutdown for theirs in reports.values()], epochs, 0)
+        if self._backup:
+            self._backup.end()
+        raised = self._recovery.end() if self._recovery else None
+        if self._preemption:
+            self._preemption.end()
+        if raised:  # This is a newcomer, and the others' scripts have caught that.
+            raise exceptions.relayed(raised)
+
+    def abandon(self, error: Exception) -> None:
+        """Completes the model after an exception, and prepares for a script that catches it.
+
+        The other workers hear of the exception only at this script's next kps call. Until then it
+        may still end the script, and with that the job.
+        """
+        job, recovery, final = self._job, self._recovery, self._state.only(Kind.TRAINED, "layout")
+        if job.alone or job.failure_raised or not self._is_open:
+            return
+        with contextlib.suppress(Exception):  # The script is to see its own error, and no other.
+            if isinstance(error, exceptions.Relayed):
+                final.load(objects.broadcast_object(None, error.origin))
+            elif self._in_epoch:
+                self.replica.finish_update()
+                self._settle_mode(stops=True)
+            self._mode.end_epoch()
+            raised, saved = exceptions.describe(error), final.save()
+
+            def end() -> None:
+                if job.failure_raised:
+                    return
+                action = functools.partial(boundaries.abandon, raised, saved)
+                self.together(Phase.ABANDONED, action, epoch=_AFTER)
+                if recovery:
+                    recovery.end(raised, saved)
+
+            job.abandoned_fit = end
 
     def close(self) -> None:
         """Called last, also when an exception has ended the fit."""
@@ -344,16 +387,31 @@ class FitProtocol:
         self._exchanges, self._cancelled = counters.exchanges, counters.cancelled
         self._trainer.restart_logs()
 
+    def _rejoin(self) -> None:
+        self._trainer.rejoin()
+        self._callbacks.take_over()
+
+    def _take_first_seeds(self) -> None:
+        """Sets the seeds of a mid-epoch checkpoint again, since opening the data may have drawn."""
+        if seeds := self._first_seeds:
+            self._first_seeds = {}
+            self._state.load(seeds)
+
+    def _settle_mode(self, stops: bool) -> None:
+        per_host = self._state.only(Kind.PER_HOST).variables()
+        self._mode.settle(stops, per_host, self.replica.updates())
+
     def _settle(self) -> None:
         """Lets rank 0 save what all workers have gathered so far."""
-        boundaries.settle(self.replica, self._batches)
+        boundaries.average(self._state, self._batches)
         if self._backup and not self._backup.each_epoch:
+            self._backup.collect_seeds()
             self._logs = self._trainer.collect_metrics(self._batches, self._logs)
         self._is_settled = True
 
     def _one_at_a_time(self, batches: Iterator[Any]) -> tuple[Logs | None, int]:
-        """So that a failure costs no batch, and a worker may end between any two."""
-        logs, made, rounds = None, None, self._rounds
+        """Makes single steps, so that a loss costs no batch and a worker may end after any."""
+        logs, made, mode = None, None, self._mode
 
         def run(batch: Any, number: int) -> bool:
             nonlocal logs
@@ -363,20 +421,19 @@ class FitProtocol:
                     return False
             if self._hands_over_from is not None and number >= self._hands_over_from:
                 boundaries.hand_over(self.replica, goes_on=True)
-            if rounds and rounds.advance():
+            if mode.before_step():
                 self.replica.stop = True
             logs = self._trainer.run_one(batch)
-            if rounds:
-                rounds.count_steps(1)
+            mode.after_step()
             return True
 
         for i, batch in enumerate(self._trainer.take(batches)):
             made, number = i, self._batches + i
             action, log = functools.partial(run, batch, number), self._log
-            # In local mode each worker is at a step of its own, so a step has no position.
+            # Where each host is at a step of its own, a step has no position.
             ran = (
                 log.run_alone(action, True)
-                if log and rounds
+                if log and mode.has_own_pace
                 else self.together(Phase.STEP, action, number)
             )
             if ran is False:
@@ -386,16 +443,16 @@ class FitProtocol:
             raise StopIteration
         return logs, made
 
-    def _wish(self) -> Wish:
-        return self._preemption.wish() if self._preemption else Wish()
+    def _shutdown_request(self) -> ShutdownRequest:
+        return self._preemption.request() if self._preemption else ShutdownRequest()
 
-    def _halt_if_agreed(self, wishes: list[Wish], epoch: int, step: int) -> None:
+    def _halt_if_agreed(self, requests: list[ShutdownRequest], epoch: int, step: int) -> None:
         def save(backup: Backup) -> str:
             backup.save(epoch, step, self._trainer.length, self._logs)
             return backup.finish_saving(UNSAVED)
 
         if preemption := self._preemption:
-            if wishes:
-                preemption.decide(wishes)
+            if requests:
+                preemption.decide(requests)
             if preemption.halting and self._backup:
                 preemption.halt(functools.partial(save, self._backup))

@@ -29,6 +29,8 @@ def _run(requests: Sequence[Request]) -> Results:
         with job.explaining(tf.errors.OpError):
             return kernels.wait(requests, kernels.start(requests))
 
+    if tf.executing_eagerly():
+        job.end_abandoned_fit()
     if not job.replay or not tf.executing_eagerly():
         return once()
     results: Results = job.together(requests[0].title, once, requests[0].root)

@@ -36,6 +36,7 @@ def run(requests: Sequence[Request]) -> Results:
     job, first = session.current(), requests[0]
     if job.alone:
         return Results([[tensor.clone() for tensor in each.tensors] for each in requests], True)
+    job.end_abandoned_fit()
     if not job.replay:
         return wait(requests, start(requests))
 

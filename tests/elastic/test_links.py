@@ -4,7 +4,7 @@ import signal
 import subprocess
 
 import pytest
-from harness.elastic import Job
+from harness.elastic import NUMPY, Job
 from harness.hosts import drop
 from harness.tasks import script
 
@@ -84,7 +84,7 @@ def test_dismissed_worker_rejoins_only_once_its_link_works(hosts, site, tmp_path
     bed, end = hosts(3), tmp_path / "end"
     options = {"epochs": 100_000, "until": str(end), "pause": 0.02, "width": 8000}
     env = {"KPS_DATA_PORT": 3333, "KPS_PEER_TIMEOUT": 4}
-    job = Job(site, 3, 2, options=options, on=(bed, [0, 1, 2]), **env)
+    job = Job(site, 3, 2, options=options, on=(bed, [0, 1, 2]), **env, **NUMPY)
     job.wait_for("worker 0", "epoch")
     block(bed, 1, "data port")
     job["worker 1"].fails("does without worker 1")

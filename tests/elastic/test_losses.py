@@ -1,16 +1,18 @@
 """With KPS_MIN_WORKERS, an unchanged fit goes on without a lost task."""
 
+import itertools
 import signal
 
 import keras
 import numpy as np
 import pytest
 from harness import models
-from harness.elastic import ROWS, Job, rows, said
+from harness.elastic import NUMPY, ROWS, Job, rows, said
 from harness.hosts import drop
 from harness.tasks import script, warm_script
 
 KILL, FREEZE = int(signal.SIGKILL), int(signal.SIGSTOP)
+FAULTS = {"killed": KILL, "frozen": FREEZE}
 # Wide enough for the gradients to go through the servers.
 WIDE = {"width": 8000}
 
@@ -19,10 +21,16 @@ def updates_of(task):
     return [step["updates"] for step in said(task, "step")]
 
 
-@pytest.mark.parametrize("transport", ["auto", "tcp"])
-@pytest.mark.parametrize("victim", ["worker 0", "worker 2", "ps 0"])
-@pytest.mark.parametrize("fault", [KILL, FREEZE], ids=["killed", "frozen"])
-def test_lost_task(site, tmp_path, fault, victim, transport):
+@pytest.mark.parametrize(
+    ("fault", "victim", "transport", "replica"),
+    [
+        *itertools.product(FAULTS, ["worker 0", "worker 2", "ps 0"], ["auto", "tcp"], ["numpy"]),
+        ("frozen", "worker 2", "auto", "keras"),
+        ("killed", "ps 0", "tcp", "keras"),
+    ],
+)
+def test_lost_task(site, tmp_path, fault, victim, transport, replica):
+    fault, script = FAULTS[fault], NUMPY if replica == "numpy" else {}
     gate = tmp_path / "gate"
     own = (
         {"worker 1": {"step": {5: str(gate)}}}
@@ -31,7 +39,7 @@ def test_lost_task(site, tmp_path, fault, victim, transport):
     )
     apart = ["worker 1", "ps 0"] if transport == "auto" else []  # Or the ps task would sum nothing.
     env = {"KPS_TRANSPORT": transport, "KPS_PEER_TIMEOUT": 3}
-    job = Job(site, 3, 2, 1, options=WIDE, own=own, apart=apart, **env)
+    job = Job(site, 3, 2, 1, options=WIDE, own=own, apart=apart, **env, **script)
     if victim == "ps 0":
         job["worker 1"].says('"order"')
         job[victim].signal(fault)
@@ -142,7 +150,9 @@ def test_partition(site, hosts, tmp_path, places, losers):
     """`places` are the hosts of the workers and, last, of the ps task."""
     bed, gate, end = hosts(max(places) + 1), tmp_path / "gate", tmp_path / "end"
     options = WIDE | {"step": {3: str(gate)}, "epochs": 10_000, "until": str(end)}
-    job = Job(site, len(places) - 1, 1, 1, options=options, on=(bed, places), KPS_PEER_TIMEOUT=3)
+    job = Job(
+        site, len(places) - 1, 1, 1, options=options, on=(bed, places), KPS_PEER_TIMEOUT=3, **NUMPY
+    )
     winners = [name for name in job.names if name not in losers]
     for name in job.names[:-1]:
         job[name].says('"order"')
@@ -164,7 +174,7 @@ def test_partition(site, hosts, tmp_path, places, losers):
 def test_frozen_worker_that_wakes_cannot_touch_the_job(site, tmp_path):
     options = WIDE | {"epochs": 10_000, "until": str(tmp_path / "end")}
     own = {"worker 0": {"step": {2: FREEZE}}}
-    job = Job(site, 3, 1, options=options, own=own, KPS_PEER_TIMEOUT=3)
+    job = Job(site, 3, 1, options=options, own=own, KPS_PEER_TIMEOUT=3, **NUMPY)
     job.wait_for("worker 1", "step", size=2)
     job["worker 0"].signal(signal.SIGCONT)
     job["worker 0"].fails("The job has gone on without worker 0", "Start this task again")

@@ -4,7 +4,7 @@ import json
 import signal
 
 import pytest
-from harness.elastic import ROWS, Job, said
+from harness.elastic import NUMPY, ROWS, Job, said
 from harness.tasks import KPS, script, warm_script
 
 KILL = int(signal.SIGKILL)
@@ -30,7 +30,7 @@ def test_restarted_tasks_rejoin_with_the_state_and_position_of_the_rest(site, en
 
 
 def test_survivor_with_no_majority_goes_on_when_the_other_is_back(site, endless):
-    job = Job(site, 2, 1, options=endless, own={"worker 0": {"step": {5: KILL}}})
+    job = Job(site, 2, 1, options=endless, own={"worker 0": {"step": {5: KILL}}}, **NUMPY)
     job["worker 0"].wait()
     job.start("worker 0")
     job.wait_for("worker 0", "epoch", size=2, rank=1)
@@ -101,7 +101,7 @@ def test_checkpoints_go_on_with_their_best_value_when_rank_zero_is_lost(site, tm
 
 
 def test_worker_that_restarts_after_the_job_has_succeeded_does_no_harm(site):
-    job = Job(site, 2, 1, own={"worker 1": {"step": {2: KILL}}})
+    job = Job(site, 2, 1, own={"worker 1": {"step": {2: KILL}}}, **NUMPY)
     job.ends_alike("worker 1")
     job.env["KPS_START_TIMEOUT"] = 2
     job.start("worker 1").fails("kps.DeadlineError", "Missing: worker 0")
@@ -119,7 +119,7 @@ def test_dynamic_workers(site, endless):
 
     def start(kind, index, **env):
         sparse = {"worker": {index: cluster[kind][index]}, "ps": cluster["ps"]}
-        command = warm_script("elastic_fit", json.dumps(endless))
+        command = warm_script("elastic_numpy", json.dumps(endless))
         if kind == "ps":
             sparse, command = {"worker": {}, "ps": [cluster["ps"][index]]}, [*KPS, "server"]
         config = json.dumps({"sparseCluster": sparse, "task": {"type": kind, "index": index}})
@@ -172,7 +172,7 @@ def test_launcher_reports_the_failure_of_the_last_rank_zero(site, tmp_path):
 
 
 def test_the_job_starts_afresh_when_every_worker_is_lost(site):
-    job = Job(site, 2, 1, 1, options={"epochs": 1000})
+    job = Job(site, 2, 1, 1, options={"epochs": 100_000}, **NUMPY)
     job.wait_for("worker 1", "step")
     for name in ("worker 0", "worker 1"):
         job[name].signal(signal.SIGSTOP)
@@ -248,16 +248,34 @@ def test_large_object_is_kept_for_a_newcomer_and_fetched_in_little_memory(site, 
     assert "is started again" in output and "AssertionError" not in output, output
 
 
-def test_newcomer_that_cannot_have_the_weights_of_an_earlier_fit_is_refused(site, endless):
+def test_newcomer_to_a_long_job_is_refused_only_if_it_reads_weights_that_are_gone(site, endless):
     options = endless | {"room": 800_000, "fits": 4, "width": 8000}  # Its state takes 576 kB.
     job = Job(site, 2, 1, options=options, script=["many_fits"])
     job.wait_for("worker 0", "epoch")
     job.kill("worker 1")
-    job.start("worker 1").fails("kps.ConfigError", "no longer keep")
+    job.start("worker 1").fails("kps.ConfigError", "no longer keep", "only on rank 0")
+    assert not said(job["worker 1"], "fit")
+    job.start("worker 1", reads_from=3)
+    job.wait_for("worker 1", "epoch", size=2)
     endless.end()
-    job.ends_alike("worker 1")
-    assert said(job["worker 1"], "fit")[0]["digest"] == said(job["worker 0"], "fit")[0]["digest"]
-    assert len(said(job["worker 1"], "fit")) == 1
+    job.ends_alike()
+    (last,) = said(job["worker 1"], "fit")
+    assert last["digest"] == said(job["worker 0"], "fit")[3]["digest"]
+    assert said(job["worker 1"], "evaluated") == said(job["worker 0"], "evaluated")
+
+
+@pytest.mark.parametrize("ranks", [[0, 1], [1]], ids=str)
+def test_script_that_catches_an_exception_from_fit_goes_on_also_on_a_newcomer(site, endless, ranks):
+    job = Job(site, 2, 1, options=endless | {"raise": ranks}, script=["catch_and_go_on"])
+    job.wait_for("worker 0", "epoch")
+    job.kill("worker 1")
+    job.start("worker 1")
+    job.wait_for("worker 1", "epoch", size=2)
+    endless.end()
+    job.ends_alike()
+    (caught,) = said(job["worker 0"], "caught")
+    assert said(job["worker 1"], "caught") == [caught]
+    assert (caught["text"], caught["seen"]) == ("That is enough.", [3, 2])
 
 
 def test_newcomer_has_the_weights_of_each_earlier_fit(site, endless):

@@ -4,7 +4,7 @@ import os
 import signal
 
 import pytest
-from harness.elastic import Job
+from harness.elastic import NUMPY, Job
 from harness.hosts import drop
 from harness.tasks import KPS, script, until
 
@@ -14,7 +14,7 @@ SOON = {"KPS_START_TIMEOUT": 40}  # Tasks are late after a quarter of it.
 @pytest.mark.parametrize("late", [["worker 1", "ps 0"], ["worker 0"]], ids=["two", "the first"])
 def test_job_starts_with_the_minimum_and_takes_in_the_rest(site, tmp_path, late):
     options = {"epochs": 100_000, "until": str(tmp_path / "end"), "pause": 0.02}
-    job = Job(site, 3, 2, 1, options=options, late=late, **SOON)
+    job = Job(site, 3, 2, 1, options=options, late=late, **SOON, **NUMPY)
     job.wait_for("worker 2", "epoch", size=2, rank=1)
     warnings = "".join(task.output for task in job.tasks.values())
     assert warnings.count(f"The job starts without {late[0]} at") == 1

@@ -12,6 +12,7 @@ from pathlib import Path
 from harness.tasks import KPS, PATIENCE, until, warm_script
 
 ROWS, BATCH = 48, 2
+NUMPY = {"script": ["elastic_numpy"]}  # For a `Job` in whose question Keras has no part.
 
 
 def say(kind, **fields):
@@ -69,25 +70,26 @@ def await_checkpoints():
             thread.join(PATIENCE)
 
 
-def director(options):
-    """A callback that does `options[hook][count]` when a hook comes with that many updates made.
+def act(options, hook, updates):
+    """Does `options[hook][updates]`: sends this process that signal, or waits for that file."""
+    if order := options.get(hook, {}).pop(str(updates), None):
+        await_checkpoints()
+        say("order", hook=hook, updates=updates)
+        if isinstance(order, int):
+            os.kill(os.getpid(), order)
+        else:
+            until(Path(order).exists, order)
 
-    That is a signal to send to this process, or the name of a file to wait for.
-    """
+
+def director(options):
+    """A callback that reports each step and epoch, and calls `act` at each hook."""
     import keras
 
     import kps
 
     class Director(keras.callbacks.Callback):
         def act(self, hook):
-            updates = int(self.model.optimizer.iterations)
-            if order := options.get(hook, {}).pop(str(updates), None):
-                await_checkpoints()
-                say("order", hook=hook, updates=updates)
-                if isinstance(order, int):
-                    os.kill(os.getpid(), order)
-                else:
-                    until(Path(order).exists, order)
+            act(options, hook, int(self.model.optimizer.iterations))
 
         def on_train_batch_begin(self, batch, logs=None):
             self.act("step")

@@ -4,6 +4,7 @@ import keras
 import numpy as np
 
 import kps
+from kps.frontends import all_layers
 from kps.frontends.optional import tf
 
 BACKEND, BATCH = keras.backend.backend(), 4
@@ -11,6 +12,7 @@ MODES = {"graph": {}, "xla": {"jit_compile": True}, "eager": {"run_eagerly": Tru
 
 
 def reset():
+    all_layers.by_id.clear()  # TensorFlow's caches keep some layers of earlier tests alive.
     keras.backend.clear_session(free_memory=False)
     keras.mixed_precision.set_global_policy("float32")
     keras.utils.set_random_seed(0)  # Some versions of Keras seed a layer when it is made.

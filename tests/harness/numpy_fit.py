@@ -142,14 +142,17 @@ class Model:
     def strategies(self):
         return [self.strategy]
 
+    def mode(self):
+        return strategies.mode_of(self)
+
     def tables(self):
         return []
 
     def finish_update(self):
         self.strategy.finish()
 
-    def contents(self, best, outer):
-        named = {"outer": outer} if outer else {}
+    def contents(self, extras):
+        named = {"outer": extras["outer state"]} if extras["outer state"] else {}
         np.savez(file := io.BytesIO(), *self.weights(), *self.optimizer_state(), **named)
         return file.getvalue()
 
@@ -157,10 +160,8 @@ class Model:
         variables = self.weights() + self.optimizer_state()
         for i, variable in enumerate(variables):
             variable.assign(np.load(path)[f"arr_{i}"])
-        return {}
-
-    def outer_state(self, path):
-        return [list(arrays) for arrays in np.load(path).get("outer", ())]
+        outer = [list(arrays) for arrays in np.load(path).get("outer", ())]
+        return {"outer state": outer, "best weights": {}}
 
     # It has no callbacks or metrics, accumulates nothing, and is built from the start.
     def _none(self, *_, **__):
@@ -171,7 +172,7 @@ class Model:
 
     accumulators = accumulated_batches = metric_state = optimizer_layout = build_optimizers = _none
     batch_saves = set_states = set_best_weights = optimizer_kinds = confirm = restart_logs = _none
-    mark_logs = undo_logs = end_epoch = take_over = rejoin = _none
+    make_up_best_weights = mark_logs = undo_logs = end_epoch = take_over = rejoin = _none
     prepare = refresh = reset_metrics = finalize_weights = _none
     on_train_begin = on_train_batch_begin = on_train_end = _none
     results = merged_results = numbers_in = validate = _empty

@@ -153,7 +153,7 @@ def test_a_custom_loop_takes_broadcast_weights_and_outlasts_a_worker(pool, tmp_p
 
 @pytest.mark.parametrize(
     ("theirs", "mention"),
-    [({}, "gradients 1/1"), ({"mode": "async", "max_staleness": 2}, "max_staleness=2")],
+    [({}, "gradients"), ({"mode": "async", "max_staleness": 2}, "max_staleness=2")],
 )
 def test_workers_that_disagree(pool, theirs, mention):
     def train():

@@ -229,3 +229,31 @@ if BACKEND == "torch":
         resumed = pool.run(lambda: train("resumed", 2))
         assert "Resuming at epoch 2" in pool.logs[0]
         assert_same_bits([*resumed, pool.run(lambda: train("straight", 2))[0]])
+
+
+@pytest.mark.parametrize("save_freq", ["epoch", 2])
+def test_resumed_run_with_dropout_equals_an_undisturbed_one(pool, tmp_path, save_freq):
+    def run(stops, folder, seed):
+        def stop(batch, logs):
+            if stops and int(model.optimizer.iterations) == (4 if save_freq == "epoch" else 6):
+                raise InterruptedError
+
+        keras.utils.set_random_seed(seed)
+        model = keras.Sequential([keras.Input((6,)), layers.Dropout(0.5), layers.Dense(1)])
+        model.compile(kps.DistributedOptimizer(keras.optimizers.SGD(0.1)), "mse", run_eagerly=True)
+        callbacks = [
+            kps.callbacks.BackupAndRestore(tmp_path / folder, save_freq),
+            keras.callbacks.LambdaCallback(on_train_batch_begin=stop),
+        ]
+        x, y = data(16 - 4 * kps.rank(), seed=kps.rank())  # So the workers draw unequally often.
+        model.fit(x, y, batch_size=4, epochs=3, shuffle=False, callbacks=callbacks, verbose=0)
+        return model.get_weights()
+
+    def train():
+        undisturbed = run(False, "whole", seed=1)
+        with pytest.raises(InterruptedError):
+            run(True, "resumed", seed=1)
+        return undisturbed, run(False, "resumed", seed=2)
+
+    for undisturbed, resumed in pool.run(train):
+        np.testing.assert_equal(resumed, undisturbed)

@@ -15,7 +15,8 @@ from harness.models import BACKEND, Together, data, mlp
 from harness.tasks import ROOT
 
 import kps
-from kps.frontends.keras import hooks, internals
+from kps.frontends import hooks
+from kps.frontends.keras import internals
 from kps.frontends.keras.in_memory import saved_in_memory
 from kps.frontends.optional import tf
 
@@ -35,15 +36,12 @@ def noting(calls, owner, name):
 
 def test_what_the_loop_takes_from_the_model():
     model, ready = mlp(0), keras.ops.array(1.0)
-    with pytest.raises(ValueError, match="compile"):
-        internals.assert_compiled(model)("fit")
     model.compile("sgd", "mse", metrics=["mae"], run_eagerly=True)
     internals.symbolic_build(model)(data_batch=(X, Y))
     logs = internals.plain_logs(model.test_on_batch(X, Y, return_dict=True))
     assert internals.plain_logs(internals.epoch_results(model)(dict.fromkeys(logs))) == logs
     assert internals.results_of(model, {"own": {"inner": ready}}) == {"inner": 1.0}
     assert internals.metrics_in_order(model)({"mae": 2, "loss": 1}) == [1, 2]
-    assert [internals.is_validation_due(model)(epoch, 2) for epoch in (0, 1)] == [False, True]
     assert internals.initial_epoch(model) is None
     assert [len(x) for x, _ in internals.split_validation((X, Y), 0.25)] == [6, 2]
 
@@ -125,7 +123,6 @@ def test_scopes_can_be_left_for_a_while():
 def test_loop_of_the_other_back_ends():
     model, threads = mlp(0), []
     model.compile("sgd", "mse", jit_compile=False)
-    assert internals.wants_jit(model) is False
     source = internals.EpochIterator(x=X, y=Y, batch_size=5)
     assert [len(batch[0]) for batch in internals.all_batches(source)()] == [5, 3]
 

@@ -369,7 +369,8 @@ def test_one_term_takes_no_exchange_of_its_own(pool, terms, exchanges):
             counts.append(kps.stats()["exchanges"])
         return counts[-1] - counts[-2]
 
-    assert pool.run(count) == [exchanges] * 2
+    reports = BACKEND == "torch"  # Its reducer sends a small one beside the gradients.
+    assert pool.run(count) == [exchanges + reports] * 2
 
 
 @pytest.mark.parametrize("way", ["compat", "own loss", "own loss, weighed"])

@@ -11,7 +11,6 @@ import kps
 from kps.compression import Dithering, PowerSGD
 from kps.frontends.keras.replica import replica_of
 from kps.frontends.optional import tf
-from kps.local.rounds import rounds_of
 
 APART = {"transport": "tcp"}
 RATE, MATRICES = 0.05, [(24, 32), None, None, None]
@@ -253,13 +252,13 @@ def test_local_checkpoints_hold_the_shared_model_and_resume_with_more_workers(
                 outer_optimizer=outer,
             )
         await_checkpoints()
-        return ends, rounds_of(replica_of(note.model)).outer_state()
+        return ends, replica_of(note.model).mode().outer_state()
 
     def after():
         seen = []
         note = keras.callbacks.LambdaCallback()
         note.on_train_batch_end = lambda *_, **__: seen.append(
-            rounds_of(replica_of(note.model)).outer_state()
+            replica_of(note.model).mode().outer_state()
         )
         backup = kps.callbacks.BackupAndRestore(tmp_path / "backup")
         return locally(x, y, note, backup, outer_optimizer=outer)[0].get_weights(), seen[0]

@@ -1,5 +1,6 @@
 """What a model holds besides what its gradients change, and `kps.adapt`."""
 
+import gc
 from pathlib import Path
 
 import keras
@@ -87,6 +88,7 @@ def test_vocabularies_and_boundaries_are_taken_from_the_root(pool, tmp_path, way
 
     def run():
         model = make(kps.rank())
+        gc.freeze()  # As a script does before it forks its loaders.
         model.compile(kps.DistributedOptimizer(keras.optimizers.SGD(0.0)), "mse")
         model.predict_on_batch(given)
         if way == "fit":
@@ -122,6 +124,7 @@ def fit_on_prepared_data(kind, adapt, in_dataset=True):
     }[kind]
     layer, own = make(), kps.shard(rows)
     adapt(layer, own)
+    gc.freeze()  # As a script does before it forks its loaders.
     prepare = lambda x: (tf.cast(layer(x), "float32"), tf.ones((len(own), 1)))  # noqa: E731
     batches = tf.data.Dataset.from_tensors(own if in_dataset else prepare(own))
     model = keras.Sequential([layers.Dense(1)])

@@ -13,10 +13,8 @@ from harness.numpy_fit import MOMENTUM, RATE, Model, Variable, batches, gradient
 from harness.tasks import PATIENCE, until
 
 import kps
-from kps.collectives import objects
 from kps.collectives.gradients import Options
 from kps.local.fragment import Fragment
-from kps.local.rounds import rounds_of
 from kps.ops.numpy import backend
 from kps.training import advice, strategies
 
@@ -101,13 +99,13 @@ def test_fragments_take_turns_and_steps_made_meanwhile_are_kept(plain_pool):
             mock.patch.object(Fragment, "has_arrived", after_the_delay),
             mock.patch("kps.local.pace.time", monotonic=lambda: 0),
         ):
-            rounds.start(objects.survey("start", rounds.outset()))
+            rounds.start()
             for number in range(1, steps + 1):
                 for variable in variables:
                     variable.assign(step(variable.value, kps.rank(), number))
-                rounds.count_steps(1)
-                rounds.advance()
-            rounds.settle()
+                rounds.after_step()
+                rounds.before_step()
+            rounds.settle(False, [], 0)
         return np.array([variable.value[0] for variable in reversed(variables)])
 
     def streamed(first):
@@ -191,12 +189,11 @@ def test_checkpoint_has_the_shared_model_and_the_outer_state(plain_pool, tmp_pat
                 protocol.save()
                 await_checkpoints()
             if (epoch, number) == (2, 0):
-                kps.barrier()
-                raise StopError
+                raise StopError(model.mode()._fragments[0].shared[0])
 
-        with pytest.raises(StopError):
+        with pytest.raises(StopError) as stopped:
             (model := local()).fit(parts[kps.rank()], 3, backup=backup, on_batch=on_batch)
-        return rounds_of(model)._fragments[0].shared[0]
+        return stopped.value.args[0]
 
     # The save has not disturbed the steps.
     shared = plain_pool.run(interrupted, **APART)
@@ -208,7 +205,7 @@ def test_checkpoint_has_the_shared_model_and_the_outer_state(plain_pool, tmp_pat
 
     def resumed():
         def on_batch(*_):
-            states.append(rounds_of(model).outer_state()[0][0].tobytes())
+            states.append(model.mode().outer_state()[0][0].tobytes())
 
         states = []
         weights = (model := local()).fit(parts[kps.rank()], 2, backup=backup, on_batch=on_batch)

@@ -7,7 +7,8 @@ from typing import Any
 import keras
 
 from kps.collectives.request import Tensor
-from kps.frontends.keras import hooks, internals, merge_rules
+from kps.frontends import hooks
+from kps.frontends.keras import internals, merge_rules
 from kps.frontends.keras.backends import native
 from kps.frontends.keras.loss_log import LossLog
 from kps.runtime import session

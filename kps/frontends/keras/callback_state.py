@@ -68,10 +68,14 @@ class KerasCallbacks:
         kept = ((name, getattr(each, "best_weights", None)) for name, each, _ in _named(self))
         return {name: list(weights) for name, weights in kept if weights}
 
-    def set_best_weights(self, best: BestWeights, epochs_done: int | None = None) -> None:
+    def set_best_weights(self, best: BestWeights) -> None:
         for name, callback, _ in self._restoring():
-            callback.best_weights, value = best.get(name), getattr(callback, "best", None)
-            if name in best or epochs_done is None or value is None or not np.isfinite(value):
+            callback.best_weights = best.get(name)
+
+    def make_up_best_weights(self, epochs_done: int) -> None:
+        for _, callback, _ in self._restoring():
+            value = getattr(callback, "best", None)
+            if callback.best_weights or value is None or not np.isfinite(value):
                 continue
             if callback.best_epoch + 1 == epochs_done:
                 callback.best_weights = self._list.model.get_weights()

@@ -3,6 +3,7 @@
 `kps.frontends.fit_patch` sends every call here. One that has no kps callback goes on to Keras.
 """
 
+import contextlib
 import functools
 import inspect
 import warnings
@@ -10,10 +11,12 @@ from typing import Any
 
 import keras
 
-from kps.frontends.keras import hooks, internals
+from kps.frontends import hooks
+from kps.frontends.keras import internals, missing_weights
 from kps.frontends.keras.evaluator import KerasEvaluator
 from kps.frontends.keras.feed import Feed
 from kps.frontends.keras.optimizer import refuse_local_mode
+from kps.frontends.keras.replica import replica_of
 from kps.frontends.keras.run import Run, loop_callbacks
 from kps.frontends.keras.trainer import KerasTrainer, refuse_misfits
 from kps.replica.interface import Logs
@@ -24,10 +27,10 @@ from kps.training.protocol import FitProtocol
 
 def fit(plain: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     found = loop_callbacks(_arguments(_fit, model, args, kwargs).get("callbacks"))
-    if (found and session.has_peers()) or (
-        any(each.acts_alone for each in found) and session.role() == "worker"
-    ):
-        return _fit(model, *args, **kwargs)
+    acts_alone = any(each.acts_alone for each in found) and session.role() == "worker"
+    if model.compiled and ((found and session.has_peers()) or acts_alone):
+        with missing_weights.readable(replica_of(model)):
+            return _fit(model, *args, **kwargs)
     refuse_local_mode(model)
     return plain(model, *args, **kwargs)
 
@@ -38,8 +41,13 @@ def evaluate(plain: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         return plain(model, *args, **kwargs)  # Keras names the argument that it does not know.
     if validation := running_validation(given.get("callbacks")):
         logs = validation.run()
-    elif session.has_peers() and loop_callbacks(given.get("callbacks")):
-        logs = _evaluate(model, *args, **kwargs)
+    elif (
+        session.has_peers() and model.compiled and (found := loop_callbacks(given.get("callbacks")))
+    ):
+        with contextlib.ExitStack() as stack:
+            if any(each.merges_metrics for each in found):
+                stack.enter_context(missing_weights.readable(replica_of(model)))
+            logs = _evaluate(model, *args, **kwargs)
     else:
         return plain(model, *args, **kwargs)
     logs = internals.plain_logs(logs)
@@ -47,7 +55,7 @@ def evaluate(plain: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def running_validation(callbacks: Any) -> "_Validation | None":
-    """Returns that of a `fit`, if this is the `callbacks` argument that it gives to `evaluate`."""
+    """Returns the validation of a `fit`, if `callbacks` is what that has given to `evaluate`."""
     return found if isinstance(found := hooks.linked(callbacks), _Validation) else None
 
 
@@ -70,7 +78,6 @@ def _fit(
     validation_batch_size: int | None = None,
     validation_freq: Any = 1,
 ) -> Any:
-    internals.assert_compiled(model)("fit")
     epochs = _limited(epochs)
     data = x, y, sample_weight
     if validation_split and validation_data is None:
@@ -107,7 +114,6 @@ def _evaluate(
     callbacks: Any = None,
     return_dict: bool = False,
 ) -> Logs:
-    internals.assert_compiled(model)("evaluate")
     feed = Feed(model, (x, y, sample_weight), batch_size, steps)
     feed.rewind()
     run = Run(model, _listed(callbacks, model, feed, verbose, 1, add_history=False), False)
@@ -127,7 +133,7 @@ class _Validation:
 
     def after_epoch(self, epoch: int) -> Logs:
         model, callbacks = self._run.model, self._run.hooks
-        if self._data is None or not internals.is_validation_due(model)(epoch, self._frequency):
+        if self._data is None or not self._is_due(epoch + 1):
             return {}
         x, y, sample_weight = self._data
         with hooks.linking(callbacks, self):
@@ -146,6 +152,13 @@ class _Validation:
         self._feed.rewind()
         evaluator = KerasEvaluator(self._run, self._feed)
         return loop.validate(evaluator, self._run.hooks, self._run.protocol)
+
+    def _is_due(self, epochs_done: int) -> bool:
+        if isinstance(frequency := self._frequency, list):
+            return epochs_done in frequency
+        if not isinstance(frequency, int):
+            raise ValueError(f"validation_freq must be a number or a list, but is {frequency!r}.")
+        return epochs_done % frequency == 0
 
     @functools.cached_property
     def _feed(self) -> Feed:

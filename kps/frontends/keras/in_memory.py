@@ -7,7 +7,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from kps.frontends.keras import hooks, internals
+from kps.frontends import hooks
+from kps.frontends.keras import internals
 
 _diverted: dict[str, tuple[io.BytesIO, contextlib.ExitStack]] = {}  # By path.
 

@@ -12,7 +12,7 @@ from typing import Any
 import keras
 
 from kps.errors import ConfigError
-from kps.frontends.keras import hooks
+from kps.frontends import hooks
 from kps.runtime import session
 
 NEWEST_TESTED = (3, 16)
@@ -103,15 +103,12 @@ make_function = Private("_make_function", _on("tensorflow", _Model))
 symbolic_build = Private(f"{'' if BACKEND == 'torch' else '_maybe'}_symbolic_build", _Model)
 epoch_results = Private("_get_metrics_result_or_logs", _Model)
 initial_epoch = Private("_initial_epoch")
-assert_compiled = Private("_assert_compile_called", _Model)
-is_validation_due = Private("_should_eval", _Model)
 metrics_in_order = Private("_flatten_metrics_in_order", _Model)
 split_validation = _imported("trainers.data_adapters.array_slicing", "train_validation_split")
 plain_logs = _imported("utils.python_utils", "pythonify_logs")
 dataset = Private("_distributed_dataset")
 all_batches = Private("_get_iterator", EpochIterator)
 async_train, async_test = Private("_async_train"), Private("_async_test")
-wants_jit = Private("_jit_compile")
 
 # The objects through which Keras reads its data.
 ArrayAdapter = _imported("trainers.data_adapters", "ArrayDataAdapter")

@@ -1,6 +1,5 @@
 """What layers hold outside their variables: vocabularies, bin boundaries, constants and assets."""
 
-import hashlib
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -86,7 +85,7 @@ def without_inner_lookups(layers: Sequence[Any]) -> list[Any]:
 
 def digest(piece: Piece) -> str:
     value = piece.read()
-    return "" if value is None else hashlib.sha256(encoding.dumps(value)).hexdigest()[:16]
+    return "" if value is None else encoding.digest(value)[:16]
 
 
 def _pieces(layer: Any) -> Iterator[tuple[str, Piece]]:

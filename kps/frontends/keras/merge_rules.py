@@ -15,7 +15,8 @@ import keras
 import numpy as np
 
 from kps.engine.arrays import Array
-from kps.frontends.keras import hooks, internals
+from kps.frontends import hooks
+from kps.frontends.keras import internals
 from kps.frontends.optional import is_tf, tf
 from kps.log import logger
 from kps.runtime import session

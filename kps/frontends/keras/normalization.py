@@ -7,7 +7,8 @@ from keras import ops
 
 from kps.collectives.request import Tensor
 from kps.collectives.tensors import push_pull
-from kps.frontends.keras import hooks, internals
+from kps.frontends import hooks
+from kps.frontends.keras import internals
 from kps.frontends.keras.backends import native
 from kps.runtime import session
 

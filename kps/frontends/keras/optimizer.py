@@ -14,8 +14,8 @@ from kps.collectives.guard import require_worker
 from kps.collectives.request import Request, Tensor
 from kps.engine.library import Op
 from kps.errors import ConfigError
-from kps.frontends import guard
-from kps.frontends.keras import hooks, internals, local_variables
+from kps.frontends import guard, hooks
+from kps.frontends.keras import internals, local_variables
 from kps.frontends.keras.accumulation import Accumulation
 from kps.frontends.keras.backends import native
 from kps.frontends.keras.tables import updates

@@ -10,6 +10,7 @@ from typing import Any
 import keras
 
 from kps.errors import MismatchError
+from kps.frontends import all_layers
 from kps.frontends.keras import internals, layer_state
 from kps.runtime import session
 
@@ -20,7 +21,7 @@ Digests = dict[str, list[str]]
 
 
 class Outsiders:
-    """All such layers in this process. Nothing links a model to those that made its arrays."""
+    """The adapted layers of this process that are not among `inside`."""
 
     def __init__(self, inside: Sequence[Any]) -> None:
         known = set(map(id, inside))
@@ -54,10 +55,7 @@ class _Statistics:
 
 
 def _all_adapted() -> list[Any]:
-    classes = {*_KINDS, *(child for kind in _KINDS for child in kind.__subclasses__())}
-    # Not gc.get_referrers, which looks into every object, and so has crashed processes that
-    # had made many models.
-    found = (each for each in gc.get_objects() if type(each) in classes)
+    found = (each for each in list(all_layers.by_id.values()) if isinstance(each, _KINDS))
     # A constructor that raised has left half a layer.
     made = {"lookup_table", internals.inner_lookup.name, "summary", "input_mean"}
     return layer_state.without_inner_lookups([each for each in found if made & vars(each).keys()])

@@ -6,7 +6,8 @@ from typing import Any
 import keras
 
 from kps.collectives.tensors import SEED_STATE
-from kps.frontends.keras import hooks, internals, local_variables
+from kps.frontends import hooks
+from kps.frontends.keras import internals, local_variables
 from kps.frontends.keras.backends import native
 from kps.frontends.keras.merge_rules import MergeRules
 from kps.frontends.keras.normalization import SyncBatchNormalization
@@ -14,8 +15,9 @@ from kps.frontends.keras.optimizer import Distributor, distributor_of, innermost
 from kps.frontends.keras.tables import links
 from kps.replica import sync
 from kps.replica.interface import History, Layout
+from kps.replica.mode import Mode
 from kps.tables import table as tables
-from kps.training.strategies import Strategy
+from kps.training.strategies import Strategy, mode_of
 
 # A stateful RNN's memory belongs to this worker's sequences.
 _LOCAL_STATE = (SEED_STATE, "rnn_state")
@@ -34,8 +36,6 @@ class KerasReplica:
         loss_logs: By the name of the step.
         has_spread_layers: Whether the workers have compared what its layers hold.
     """
-
-    backend = native.backend
 
     def __init__(self, model: Any) -> None:
         self.model, self.history, self.merge_rules = model, History(), MergeRules()
@@ -75,6 +75,9 @@ class KerasReplica:
 
     def strategies(self) -> list[Strategy]:
         return [distributor.strategy for distributor in self.distributors()]
+
+    def mode(self) -> Mode:
+        return mode_of(self)
 
     def finish_update(self) -> None:
         if found := distributor_of(self.model.optimizer):

@@ -7,7 +7,8 @@ from typing import Any
 import keras
 
 from kps.checkpoint.backup import Backup
-from kps.frontends.keras import hooks, internals, spreading, step
+from kps.frontends import hooks
+from kps.frontends.keras import internals, spreading, step
 from kps.frontends.keras.backends import native
 from kps.frontends.keras.callback_state import KerasCallbacks
 from kps.frontends.keras.feed import Feed
@@ -23,10 +24,11 @@ class LoopCallback(keras.callbacks.Callback):
     Attributes:
         run: The present call, or None if Keras or a loop of the script's own is calling the hooks.
         acts_alone: Whether it needs kps's loop in a job of one too.
+        merges_metrics: Whether it asks for logs that cover all workers' data.
     """
 
     run: "Run | None" = None
-    acts_alone = False
+    acts_alone = merges_metrics = False
 
     def set_model(self, model: Any) -> None:
         refuse_legacy(model)
@@ -72,6 +74,7 @@ class Run:
         with contextlib.ExitStack() as stack:
             for callback in loop_callbacks(self.hooks):
                 stack.enter_context(hooks.replaced(callback, "run", self))
+                self.merges_metrics |= callback.merges_metrics
                 callback.configure(self)
             stack.enter_context(session.current().explaining(*native.ERRORS))
             yield

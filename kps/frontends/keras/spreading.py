@@ -1,6 +1,5 @@
 """Gives every worker the root's model: its variables, and what its layers hold besides."""
 
-import gc
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from kps.collectives.backend import backend_for, flatten, not_rewritten
 from kps.collectives.identity import ByIdentity
 from kps.collectives.objects import survey
 from kps.errors import MismatchError
+from kps.frontends import all_layers
 from kps.frontends.keras import internals, layer_state, preprocessing
 from kps.frontends.keras.replica import replica_of
 from kps.frontends.keras.tables import links
@@ -38,7 +38,7 @@ class _Report(NamedTuple):
 def broadcast_variables(
     variables: Iterable[Any], root_rank: int = 0, *, name: str | None = None
 ) -> None:
-    """`kps.broadcast_variables`, for Keras and TensorFlow."""
+    """Implements `kps.broadcast_variables` for Keras and TensorFlow."""
     listed = flatten([variables if hasattr(variables, "assign") else list(variables)])[0]
     tensors.broadcast_variables(listed, root_rank, name=name)
     if (
@@ -73,9 +73,8 @@ def spread_layer_state(model: Any, root: int, name: str = "") -> bool:
     wanted = reports[root].digests
     if outsiders:
         outsiders.check(reports[root].outside, root)
-    if all(
-        theirs.is_known for theirs in reports.values()
-    ):  # They may now hold a worker's own notes.
+    # After the first comparison, a layer's attributes may hold a worker's own notes.
+    if all(theirs.is_known for theirs in reports.values()):
         wanted = {k: v for k, v in wanted.items() if not isinstance(pieces.get(k), _Attribute)}
     differing = [
         k for k in wanted if any(t.digests.get(k, wanted[k]) != wanted[k] for t in reports.values())
@@ -95,7 +94,7 @@ def spread_layer_state(model: Any, root: int, name: str = "") -> bool:
 
 
 def forget_traces(model: Any) -> None:
-    """They hold tables and constants."""
+    """Has Keras trace the model's functions again, since traces hold tables and constants."""
     for layer in internals.layers_of(model):
         for name in _FUNCTIONS if isinstance(layer, keras.Model) else ():
             if getattr(layer, name) is not None:
@@ -127,12 +126,12 @@ def _is_weight(variable: Any) -> bool:
 
 
 def _owner_of(variables: Sequence[Any]) -> Any:
-    """The largest layer that has only these for weights. A variable has no link to its layer."""
+    """Returns the largest layer whose weights are all among these variables, or None."""
     key = tuple(map(id, variables))
     known = _owners.setdefault(next(filter(_is_weight, variables)), {})
     if key not in known:
         given = set(key)
-        layers = (each for each in gc.get_objects() if issubclass(type(each), keras.Layer))
+        layers = list(all_layers.by_id.values())
         whole = [x for x in layers if vars(x).get("built") and {*map(id, x.weights)} <= given]
         sized = {(len(x.weights), len(internals.layers_of(x))): x for x in whole if x.weights}
         known[key] = weakref.ref(sized[max(sized)]) if sized else None

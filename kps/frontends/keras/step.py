@@ -9,7 +9,8 @@ from typing import Any
 
 from kps.collectives import tensors
 from kps.errors import ConfigError
-from kps.frontends.keras import aggregation, batch_metrics, hooks, internals, loss_log
+from kps.frontends import hooks
+from kps.frontends.keras import aggregation, batch_metrics, internals, loss_log
 from kps.frontends.keras.backends import native
 from kps.frontends.keras.optimizer import distributor_of, innermost
 from kps.frontends.keras.replica import has_plain_step, replica_of

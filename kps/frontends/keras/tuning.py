@@ -18,7 +18,7 @@ from keras_tuner.src.engine.trial import Trial
 
 from kps.collectives.objects import broadcast_object
 from kps.errors import ConfigError
-from kps.frontends.keras import hooks
+from kps.frontends import hooks
 from kps.runtime import session
 
 

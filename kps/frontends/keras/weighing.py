@@ -23,7 +23,8 @@ from kps.collectives.gradients import Options
 from kps.collectives.request import IN_FULL, Request, Tensor
 from kps.engine.library import Op
 from kps.errors import ConfigError
-from kps.frontends.keras import hooks, internals
+from kps.frontends import hooks
+from kps.frontends.keras import internals
 from kps.frontends.keras.backends import native
 from kps.frontends.keras.loss_log import LossLog
 from kps.frontends.keras.optimizer import distributor_of, innermost

@@ -17,9 +17,8 @@ from kps.frontends.keras.in_memory import saved_in_memory
 from kps.frontends.keras.optimizer import innermost
 from kps.frontends.keras.replica import KerasReplica
 from kps.frontends.keras.tables import saving
-from kps.local.rounds import OuterState
 from kps.replica import sync
-from kps.replica.interface import BestWeights
+from kps.replica.state import Saved
 
 _BEST, _OUTER = "kps_best_weights", "kps_outer_state"  # Groups that Keras does not look at.
 
@@ -35,7 +34,7 @@ class KerasWeightsFile:
         return outline.outline_of(self._model)
 
     def optimizer_kinds(self) -> list[str]:
-        """Each one's class, and what it keeps. Keras loads any state that has the right shapes."""
+        """Names each optimizer's class and slots, since Keras loads any state of those shapes."""
         kinds = []
         for optimizer in self._replica.optimizers():
             classes = dict.fromkeys(type(each).__name__ for each in _parts(optimizer))
@@ -44,7 +43,7 @@ class KerasWeightsFile:
         return kinds
 
     def layer_digests(self) -> dict[str, str]:
-        """Of the state that the weights were trained with, and that their file does not hold."""
+        """Covers what the weights were trained with but their file lacks, such as vocabularies."""
         pieces = layer_state.pieces_of(self._replica.layers()).items()
         kept = ((key, p) for key, p in pieces if not isinstance(p, layer_state.Attribute))
         return {key: layer_state.digest(piece) for key, piece in kept}
@@ -65,7 +64,8 @@ class KerasWeightsFile:
         finally:
             sync.restore(present)
 
-    def contents(self, best: BestWeights, outer: OuterState) -> bytes:
+    def contents(self, extras: Saved) -> bytes:
+        best, outer = extras["best weights"], extras["outer state"]
         with saving.without_rows():
             memory = saved_in_memory(self._model)
         if best or outer:
@@ -77,7 +77,7 @@ class KerasWeightsFile:
                         file[f"{_BEST}/{name}/{i}"] = np.frombuffer(array.tobytes(), "uint8")
         return memory.getvalue()
 
-    def load(self, path: Path, manifest: Manifest) -> BestWeights:
+    def load(self, path: Path, manifest: Manifest) -> Saved:
         if manifest.model:
             outline.check_same(manifest.model, self.outline())
         self._replica.build_optimizers([manifest.optimizers])
@@ -85,18 +85,16 @@ class KerasWeightsFile:
         with saving.without_rows():
             self._model.load_weights(str(path))
         with h5py.File(path, "r") as file:
-            return {
+            best = {
                 name: [
                     group[str(i)][()].view(weight.dtype).reshape(weight.shape)
                     for i, weight in enumerate(self._model.weights)
                 ]
                 for name, group in file.get(_BEST, {}).items()
             }
-
-    def outer_state(self, path: Path) -> OuterState:
-        with h5py.File(path, "r") as file:
             groups = _in_order(file.get(_OUTER, {}))
-            return [[np.asarray(each[()]) for each in _in_order(group)] for group in groups]
+            outer = [[np.asarray(each[()]) for each in _in_order(group)] for group in groups]
+        return {"best weights": best, "outer state": outer}
 
     def _check_fit(self, path: Path, manifest: Manifest) -> None:
         own, saved = self.optimizer_kinds(), manifest.optimizer_kinds
@@ -128,7 +126,7 @@ def _parts(optimizer: Any) -> list[Any]:
 
 
 def _other_kinds(replica: KerasReplica, path: Path) -> list[str]:
-    """For a manifest that does not say: Keras's optimizers that the file names, and we have not."""
+    """Returns Keras's optimizers that a file of format 1 names, and that the model lacks."""
     names = set()
 
     def note(place: str, item: Any) -> None:

@@ -7,8 +7,9 @@ import torch
 
 from kps.collectives import objects
 from kps.errors import ConfigError
-from kps.local.rounds import OuterState, Rounds, check_methods
-from kps.runtime import session
+from kps.local.rounds import Rounds
+from kps.replica.mode import OuterState, require_same
+from kps.runtime import encoding, session
 from kps.training.strategies import Local
 
 _KEY = "kps_outer_state"
@@ -21,7 +22,8 @@ _unsettled: set["LocalLoop"] = set()
 
 
 class LocalLoop:
-    """
+    """Runs the rounds of one optimizer.
+
     Args:
         compare: Fails the job unless all workers hold the same weights.
     """
@@ -35,17 +37,23 @@ class LocalLoop:
         strategy.attend()
 
     def begin(self) -> Rounds:
-        """Before any backward pass or step."""
+        """Starts the rounds unless they are running. Called before any backward pass or step."""
         if not self._running:
-            rounds, method = self._strategy.rounds(self._weights()), self._strategy.method
+            rounds, name = (
+                self._strategy.rounds(self._weights()),
+                self._strategy.method.options.name,
+            )
             loaded, self._loaded = self._loaded, []
-            if loaded:
-                rounds.load_outer_state(loaded)
-            own = str(method), rounds.outset()
-            reports = objects.survey("the start of local mode", own, method.options.name)
-            check_methods({rank: theirs for rank, (theirs, _) in reports.items()})
+            rounds.load_outer_state(loaded)
+            own = rounds.description, bool(loaded), encoding.digest(rounds.outer_state())
+            reports = objects.survey("the start of local mode", own, name)
+            require_same({rank: theirs[0] for rank, theirs in reports.items()})
             self._compare()
-            rounds.start({rank: outset for rank, (_, outset) in reports.items()})
+            if len({theirs[2] for theirs in reports.values()}) > 1:  # One worker may have loaded.
+                source = max(reports, key=lambda rank: (reports[rank][1], -rank))
+                state = objects.broadcast_object(rounds.outer_state(), source, name=name)
+                rounds.load_outer_state(state)
+            rounds.start()
             self._running = rounds
             session.current().unfinished.add(self)
             _unsettled.add(self)
@@ -55,15 +63,15 @@ class LocalLoop:
         rounds = self.begin()
         if list(map(id, self._weights())) != list(map(id, rounds.variables)):
             raise session.current().fail(ConfigError(_CHANGED))
-        rounds.count_steps(1)
-        rounds.advance()
+        rounds.after_step()
+        rounds.before_step()
 
     def land(self) -> None:
         rounds, self._running = self._running, None
         _unsettled.discard(self)
         if rounds:
-            rounds.settle()
-            rounds.is_running = False
+            rounds.settle(False, [], 0)
+            rounds.end_epoch()
 
     def add_state(self, state: dict[str, Any]) -> None:
         own = self._loaded or self._strategy.rounds(self._weights()).outer_state()

@@ -1,6 +1,5 @@
 """A worker's part of a torch `Dataset` or `DataLoader`."""
 
-import functools
 import itertools
 import math
 import sys
@@ -13,7 +12,7 @@ from torch.utils import data as utils
 from kps.collectives import objects
 from kps.collectives.identity import ByIdentity
 from kps.errors import ConfigError
-from kps.frontends import shards
+from kps.frontends import hooks, shards
 from kps.runtime import session
 
 _OPTIONS = (
@@ -43,19 +42,15 @@ def refuse_second_division() -> None:
         raise job.fail(ConfigError(_TWICE.format(who, fix)))
 
 
-_plain_init = utils.DistributedSampler.__init__
-
-
-@functools.wraps(_plain_init)
-def _refuse_part(sampler: Any, dataset: Any, *args: Any, **kwargs: Any) -> None:
-    _plain_init(sampler, dataset, *args, **kwargs)
+def _refuse_part(plain: Any, sampler: Any, dataset: Any, *args: Any, **kwargs: Any) -> None:
+    plain(sampler, dataset, *args, **kwargs)
     while isinstance(dataset, utils.Subset) and sampler.num_replicas > 1:
         if _parts.get(dataset):
             raise ConfigError(_TWICE.format("a DistributedSampler", "Remove one of the two."))
         dataset = dataset.dataset
 
 
-utils.DistributedSampler.__init__ = _refuse_part
+hooks.patch(utils.DistributedSampler, "__init__", _refuse_part)
 
 
 def takes(data: Any) -> bool:

@@ -1,20 +1,37 @@
-"""How an optimizer's update is made on several workers. `choose` is the only place that asks."""
+"""The ways in which an optimizer's update is made on several workers, and the choice of one."""
 
 import numbers
 
 from kps.cluster import byteps
 from kps.collectives.backend import Backend
 from kps.collectives.gradients import Options
+from kps.errors import ConfigError
 from kps.local import outer
 from kps.local.rounds import Method
-from kps.training.strategies.asynchronous import Asynchronous
+from kps.replica.interface import Replica
+from kps.replica.mode import Mode
+from kps.runtime import session
+from kps.training.strategies.asynchronous import Asynchronous, AsynchronousMode
 from kps.training.strategies.base import Strategy, Update
 from kps.training.strategies.local import Local
 from kps.training.strategies.overlapped import Overlapped
 from kps.training.strategies.synchronous import Compressed, Synchronous
 
-__all__ = ["SYNC_EVERY", "Local", "Overlapped", "Strategy", "Update", "averaging", "choose"]
+__all__ = [
+    "SYNC_EVERY",
+    "Local",
+    "Overlapped",
+    "Strategy",
+    "Update",
+    "averaging",
+    "choose",
+    "mode_of",
+]
 SYNC_EVERY = 50
+_MIXED = (
+    'Some of this model\'s optimizers have mode="local", but not all, or with other settings.\n  '
+    "Wrap all with the same mode, sync_every, outer_optimizer and compression."
+)
 
 
 def choose(
@@ -26,7 +43,7 @@ def choose(
     sync_every: int | None = None,
     outer_optimizer: outer.Recipe | None = None,
 ) -> Strategy:
-    """From `mode` on, they are as in `kps.DistributedOptimizer`."""
+    """Returns the strategy for these arguments of `kps.DistributedOptimizer`."""
     if overlap not in ("backward", "forward"):
         raise ValueError(f"overlap must be 'backward' or 'forward', but is {overlap!r}.")
     if mode not in ("sync", "async", "local"):
@@ -54,8 +71,20 @@ def choose(
     return averaging(backend, options)
 
 
+def mode_of(replica: Replica) -> Mode:
+    """Returns what the strategies of a model's optimizers need between the steps of `fit`."""
+    found = replica.strategies() if session.has_peers() else ()
+    methods = {each.method and (str(each.method), each.method.options.codec) for each in found}
+    if len(methods) > 1:
+        raise session.current().fail(ConfigError(_MIXED))
+    if any(methods):
+        return found[0].rounds(replica.trainable_weights())  # type: ignore[no-any-return]
+    pulling = [each for each in found if isinstance(each, Asynchronous)]
+    return AsynchronousMode(pulling) if pulling else Mode()
+
+
 def averaging(backend: Backend, options: Options) -> Synchronous:
-    """Also for a tape, which makes no update."""
+    """Returns the strategy that takes the mean. A tape, which makes no update, uses it too."""
     return (Compressed if options.codec.kind else Synchronous)(backend, options)
 
 

@@ -9,6 +9,7 @@ from kps.collectives.request import Request, Tensor
 from kps.collectives.tensors import label_of
 from kps.engine.library import Op
 from kps.replica.interface import Variable
+from kps.replica.mode import Mode
 from kps.runtime import session
 from kps.training.strategies.base import Strategy, Update
 
@@ -51,6 +52,7 @@ class Asynchronous(Strategy):
         self.backend.run_if(due, update_and_exchange, lambda: update.apply(gradients))
 
     def pull(self) -> None:
+        """Takes the weights that the servers hold, once all workers have made their steps."""
         for group in self._buckets.values():
             self._exchange(Op.PULL, [group], [self._values(group)])
 
@@ -78,3 +80,14 @@ class Asynchronous(Strategy):
                     variable.assign(self.backend.cast(value, self.backend.spec(variable).dtype))
 
         self.backend.run_if(results.done, assign)
+
+
+class AsynchronousMode(Mode):
+    in_step, servers_hold_weights = False, True
+
+    def __init__(self, strategies: list[Asynchronous]) -> None:
+        self._strategies = strategies
+
+    def pull(self) -> None:
+        for strategy in self._strategies:
+            strategy.pull()

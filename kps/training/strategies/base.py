@@ -76,8 +76,5 @@ class Strategy(abc.ABC):
     def finish(self) -> None:  # noqa: B027
         """Applies an update that is still in flight."""
 
-    def pull(self) -> None:  # noqa: B027
-        """Takes the weights that the servers hold, once all workers have ended the round."""
-
     def cannot_overlap(self, reason: str) -> None:  # noqa: B027
         """Says why an update must be complete before the next step."""

@@ -96,7 +96,10 @@ void check_alike(const Plan& plan, const Announcements& all) {
 std::string describe(const Announce& announce) {
   const Key& key = announce.key;
   if (announce.op == KPS_BARRIER || announce.op == KPS_ASK) return announce.title;
-  const std::string name = key.name.c_str();
+  std::string name = key.name.c_str();
+  for (const std::string own : {KPS_HOST_NAME, KPS_LAST_WORDS}) {  // These mean nothing to a user.
+    if (name.rfind(own, 0) == 0) name.erase(0, own.size() + 1);
+  }
   return text(announce.title, name.empty() ? "" : " '" + name + "'", " (call ", key.count + 1,
               key.round ? text(" of round ", key.round) : "", ")");
 }

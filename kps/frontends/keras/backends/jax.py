@@ -19,8 +19,9 @@ import numpy as np
 
 from kps.collectives.request import Tensor
 from kps.engine.arrays import Array
+from kps.frontends import hooks
 from kps.frontends.jax import recording
-from kps.frontends.keras import hooks, internals
+from kps.frontends.keras import internals
 from kps.frontends.keras.backends import shaped
 from kps.frontends.keras.backends.shaped import (  # noqa: F401
     build,

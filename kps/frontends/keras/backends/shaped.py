@@ -12,8 +12,8 @@ from kps.collectives import tensors
 from kps.collectives.request import IN_FULL, Tensor
 from kps.engine.library import Op
 from kps.errors import ConfigError
-from kps.frontends import reductions
-from kps.frontends.keras import hooks, internals
+from kps.frontends import hooks, reductions
+from kps.frontends.keras import internals
 from kps.frontends.reductions import Form, Kind, Mark, Node, Reached, Role
 from kps.log import logger
 from kps.runtime import session

@@ -12,7 +12,8 @@ from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from kps.collectives.request import Tensor
 from kps.engine.arrays import Array
 from kps.errors import ConfigError
-from kps.frontends.keras import hooks, internals
+from kps.frontends import hooks
+from kps.frontends.keras import internals
 from kps.frontends.tensorflow import iterators, missing, reductions
 from kps.ops.tensorflow import backend as backend
 from kps.ops.tensorflow import exchange

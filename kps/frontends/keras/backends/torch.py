@@ -12,7 +12,7 @@ import torch
 from kps.collectives.request import Tensor
 from kps.engine.arrays import Array
 from kps.errors import ConfigError
-from kps.frontends.keras import hooks, internals
+from kps.frontends import hooks
 from kps.frontends.keras.backends import shaped
 from kps.frontends.keras.backends.shaped import (  # noqa: F401
     build,
@@ -105,14 +105,21 @@ class _Counter:
         return self.value
 
 
-class _GlobalSeed:
-    """Dropout that was given no seed draws from torch's own generator."""
+class _Generator:
+    """One of torch's own generators, from which dropout with no seed draws, as a seed variable."""
+
+    def __init__(self, generator: Any) -> None:
+        self._generator = generator
 
     def numpy(self) -> Array:
-        return np.array([torch.initial_seed() % 2**31])
+        return np.append(
+            self._generator.initial_seed() % 2**31, self._generator.get_state().numpy()
+        )
 
     def assign(self, value: Array) -> None:
-        torch.manual_seed(int(value[0]))
+        self._generator.set_state(torch.tensor(value[1:], dtype=torch.uint8, device="cpu"))
+        if value[0] != self._generator.initial_seed() % 2**31:
+            self._generator.manual_seed(int(value[0]))
 
 
 counter = _Counter
@@ -123,7 +130,8 @@ def hook_steps(wrap: Any) -> None:
         step = wrap(model, model.train_step if trains else model.test_step, trains)
         # The hooks must run in each step, so only the model is compiled, and not the whole step.
         call = torch.compile(model.call) if model.jit_compile and not model.run_eagerly else None
-        stack.enter_context(hooks.replaced(model, internals.wants_jit.name, False))
+        stack.callback(setattr, model, "jit_compile", model.jit_compile)
+        model.jit_compile = False
 
         def run(data: Any) -> Any:
             with hooks.replaced(model, "call", call) if call else contextlib.nullcontext():
@@ -154,7 +162,9 @@ def check_jit(model: Any, updates: bool) -> bool:
 
 
 def seeds() -> list[Any]:
-    return [_GlobalSeed()]
+    cuda = torch.cuda
+    on_gpu = [cuda.default_generators[cuda.current_device()]] if cuda.is_initialized() else []
+    return list(map(_Generator, [torch.default_generator, *on_gpu]))
 
 
 def copies(variables: list[Any]) -> list[Tensor]:

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from kps.frontends.keras import hooks, internals, step
+from kps.frontends import hooks
+from kps.frontends.keras import internals, step
 from kps.frontends.keras.backends import jax as native
 from kps.frontends.keras.replica import replica_of
 from kps.ops.checkers import checked_by_caller

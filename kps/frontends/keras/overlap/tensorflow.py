@@ -7,7 +7,8 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
-from kps.frontends.keras import hooks, internals, step
+from kps.frontends import hooks
+from kps.frontends.keras import internals, step
 from kps.frontends.keras.replica import replica_of
 from kps.ops.checkers import checked_by_caller
 from kps.ops.tensorflow import exchange, scheduling, xla

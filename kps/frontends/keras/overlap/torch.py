@@ -7,7 +7,8 @@ from typing import Any
 
 import keras
 
-from kps.frontends.keras import hooks, internals
+from kps.frontends import hooks
+from kps.frontends.keras import internals
 from kps.frontends.keras.optimizer import distributor_of
 from kps.frontends.torch import early, pending
 from kps.training.strategies import Update

@@ -1,48 +1,44 @@
 """The points at which data enters a model that has a table, and what is checked there."""
 
+import contextlib
 import functools
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import keras
 import numpy as np
 
-from kps.frontends.keras import hooks, internals
-from kps.frontends.keras.tables import batches, keys, links, models
+from kps.frontends import hooks
+from kps.frontends.keras import internals
+from kps.frontends.keras.tables import batches, keys, links, prefetching
 from kps.frontends.keras.tables.keys import has_int64, is_array
 
-_TAKE_DATA = ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch")
-# `model` is the one whose data is being checked by value. `in_method` says by one of `_TAKE_DATA`.
+# `model` is the one whose data is being checked by value. `in_method` is true within `checked`.
 _thread = threading.local()
 
 
 def install() -> None:
     hooks.patch(keras.Layer, "__call__", _call)
     hooks.patch(keras.Model, "stateless_call", _stateless_call)
-    for name in _TAKE_DATA:
-        hooks.patch(keras.Model, name, functools.partial(_with_data, name))
     internals.make_adapter.patch(_make_adapter)
 
 
+@contextlib.contextmanager
+def checked(model: Any) -> Iterator[None]:
+    """Surrounds `fit` or one of its kin. The batches of any dataset are checked meanwhile."""
+    with hooks.replaced(_thread, "model", model), hooks.replaced(_thread, "in_method", True):
+        yield
+
+
 def are_checked() -> bool:
-    """Whether the values that entered the model that is running were checked."""
+    """Returns whether the values that entered the running model were checked."""
     return getattr(_thread, "model", None) is not None
 
 
 def are_from_script() -> bool:
-    """Whether the script itself is calling the model, and not `fit` or one of its kin."""
+    """Returns whether the script itself is calling the model, and not `fit` or one of its kin."""
     return not getattr(_thread, "in_method", False) and not internals.is_symbolic()
-
-
-def _with_data(name: str, plain: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    if not (tables := links.tables_in(model)):
-        return plain(model, *args, **kwargs)
-    keys.check(model, args[0] if args else kwargs.get("x"))
-    if name != "fit" and not (name == "evaluate" and models.is_merged(kwargs)):
-        for table in tables:
-            table.before_read()
-    with hooks.replaced(_thread, "model", model), hooks.replaced(_thread, "in_method", True):
-        return plain(model, *args, **kwargs)
 
 
 def _make_adapter(plain: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
@@ -53,6 +49,12 @@ def _make_adapter(plain: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _call(plain: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(layer, keras.Model):
+        return prefetching.call(False, functools.partial(_checked_call, plain), layer, args, kwargs)
+    return _checked_call(plain, layer, *args, **kwargs)
+
+
+def _checked_call(plain: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
     if isinstance(layer, keras.Sequential) and not layer.built and args:
         _add_integer_input(layer, args[0])
     leaves = keras.tree.flatten(args[0]) if args else []
@@ -72,7 +74,7 @@ def _call(plain: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
 def _stateless_call(plain: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     if len(args) > 2 and links.tables_in(model):
         _check_call(model, args[2])
-    return plain(model, *args, **kwargs)
+    return prefetching.call(True, plain, model, args, kwargs)
 
 
 def _check_call(layer: Any, x: Any) -> None:
@@ -88,7 +90,7 @@ def _check_call(layer: Any, x: Any) -> None:
 
 
 def _add_integer_input(model: Any, x: Any) -> None:
-    """Keras would make one of floats."""
+    """Gives a `Sequential` that begins with a table an integer input. Keras's would be a float."""
     layers = list(model.layers)
     is_dense = is_array(x) or keras.ops.is_tensor(x) or isinstance(x, keras.KerasTensor)
     is_dense = is_dense and hasattr(x, "dtype") and not hasattr(x, "flat_values")
@@ -102,7 +104,7 @@ def _add_integer_input(model: Any, x: Any) -> None:
 
 
 def _widened(value: Any) -> Any:
-    """JAX keeps 64 bits only if they are named."""
+    """Converts 64-bit keys explicitly, since JAX would otherwise cut them."""
     if not is_array(value) or np.asarray(value).dtype not in ("int64", "uint64"):
         return value
     return keras.ops.convert_to_tensor(np.asarray(value).view("int64"), "int64")

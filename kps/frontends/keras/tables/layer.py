@@ -14,7 +14,8 @@ from kps.engine import nvidia
 from kps.engine.arrays import Array
 from kps.engine.tables import LOOKUPS, CTable
 from kps.errors import ConfigError
-from kps.frontends.keras import hooks, internals
+from kps.frontends import hooks
+from kps.frontends.keras import internals
 from kps.frontends.keras.backends import native
 from kps.frontends.keras.optimizer import innermost
 from kps.frontends.keras.tables import first_values, inputs, models, prefetching, rules, saving
@@ -284,8 +285,8 @@ class ShardedEmbedding(keras.layers.Layer):
 
 @functools.cache
 def _install() -> None:
-    """Only now, so that other scripts' models are left as they are."""
-    for module in (inputs, models, prefetching, saving):
+    """Patches Keras when the first table is made, so that other scripts are left alone."""
+    for module in (inputs, models, saving):
         module.install()
 
 

@@ -9,7 +9,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from kps.engine import tables
-from kps.frontends.keras import hooks, internals
+from kps.frontends import hooks
+from kps.frontends.keras import internals
 from kps.tables import calls
 from kps.tables.table import Table
 

@@ -17,7 +17,8 @@ from keras import ops
 
 from kps.collectives import tensors
 from kps.collectives.request import Tensor
-from kps.frontends.keras import hooks, internals
+from kps.frontends import hooks
+from kps.frontends.keras import internals
 from kps.frontends.keras.backends import shaped
 from kps.frontends.keras.tables import links
 from kps.frontends.keras.tables.links import backend
@@ -31,7 +32,7 @@ _expected: weakref.WeakKeyDictionary[Any, Counter[int]] = weakref.WeakKeyDiction
 
 
 class _Complete(BaseException):
-    """No `Exception`, so that it passes whatever catches those."""
+    """Ends a trial. It is no `Exception`, so that it passes whatever catches those."""
 
 
 class _Pass:
@@ -41,26 +42,23 @@ class _Pass:
         self.keys: list[Keys] = []
 
 
-def install() -> None:
-    def call(stateless: bool, plain: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        is_inner = getattr(_thread, "current", None) or tensors.is_pretending()
-        if is_inner or not links.any_exists() or _expected.get(model) == {}:
-            return plain(model, *args, **kwargs)
-        leaves = keras.tree.flatten([args[2:] if stateless else args, kwargs])
-        if any(isinstance(leaf, keras.KerasTensor) for leaf in leaves):
-            return plain(model, *args, **kwargs)
-        real = _Pass()
-        # Without training, nothing is drawn at random and no statistic moves.
-        quiet = kwargs | {name: False for name in ("training", "return_losses") if name in kwargs}
-        real.keys = _prefetch(model, functools.partial(plain, model, *args, **quiet))
-        with hooks.replaced(_thread, "current", real):
-            outputs = plain(model, *args, **kwargs)
-        if real.lookups or not links.tables_in(model):
-            _expected[model] = real.lookups
-        return outputs
-
-    for name in ("__call__", "stateless_call"):
-        hooks.patch(keras.Model, name, functools.partial(call, name != "__call__"))
+def call(stateless: bool, plain: Any, model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Makes the trial, and then the real call of `plain(model, *args, **kwargs)`."""
+    is_inner = getattr(_thread, "current", None) or tensors.is_pretending()
+    if is_inner or not links.any_exists() or _expected.get(model) == {}:
+        return plain(model, *args, **kwargs)
+    leaves = keras.tree.flatten([args[2:] if stateless else args, kwargs])
+    if any(isinstance(leaf, keras.KerasTensor) for leaf in leaves):
+        return plain(model, *args, **kwargs)
+    real = _Pass()
+    # Without training, nothing is drawn at random and no statistic moves.
+    quiet = kwargs | {name: False for name in ("training", "return_losses") if name in kwargs}
+    real.keys = _prefetch(model, functools.partial(plain, model, *args, **quiet))
+    with hooks.replaced(_thread, "current", real):
+        outputs = plain(model, *args, **kwargs)
+    if real.lookups or not links.tables_in(model):
+        _expected[model] = real.lookups
+    return outputs
 
 
 def rows_for(keys: Keys, width: int, weight: Tensor) -> Tensor:

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from kps.checkpoint.tables import check_form
-from kps.frontends.keras import hooks, internals
+from kps.frontends import hooks
+from kps.frontends.keras import internals
 from kps.frontends.keras.tables import links
 from kps.tables.table import Table
 

@@ -15,7 +15,8 @@ from keras import ops
 from kps.collectives.request import Tensor
 from kps.engine.tables import LOOKUPS
 from kps.errors import ConfigError
-from kps.frontends.keras import hooks, internals
+from kps.frontends import hooks
+from kps.frontends.keras import internals
 from kps.frontends.keras.backends import native
 from kps.frontends.keras.tables import links, rules
 from kps.frontends.keras.tables.links import KerasTable, backend

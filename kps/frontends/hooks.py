@@ -17,7 +17,7 @@ def linked(owner: Any) -> Any:
 
 
 def link(owner: Any, state: T) -> T:
-    """Goes past `setattr`, as all here do, through which Keras would track and save the value."""
+    """Attaches `state`. It avoids `setattr`, through which Keras would track and save the value."""
     vars(owner)[_LINK] = state
     return state
 
@@ -27,7 +27,7 @@ def linking(owner: Any, state: object) -> contextlib.AbstractContextManager[None
 
 
 def patch(kind: Any, name: str, handler: Callable[..., Any]) -> None:
-    """For good, on a class. `handler` gets the plain function, the instance and the arguments."""
+    """Replaces a method of a class for good. `handler` gets the plain one, and its arguments."""
     plain = getattr(kind, name)
 
     @functools.wraps(plain)
@@ -55,12 +55,12 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 def around(
     owner: Any, name: str, handler: Callable[..., Any]
 ) -> contextlib.AbstractContextManager[None]:
-    """`handler` gets the plain method, and then its arguments."""
+    """Replaces a method of one object for a while. `handler` is as in `patch`."""
     return replaced(owner, name, functools.partial(handler, getattr(owner, name)))
 
 
 def once_built(part: Any, stack: contextlib.ExitStack, action: Callable[[], object]) -> None:
-    """For a compiled loss or list of metrics, which Keras builds within the first step."""
+    """Calls `action` once a compiled loss or list of metrics is built, as in the first step."""
 
     def build(plain: Any, *args: Any) -> None:
         plain(*args)
