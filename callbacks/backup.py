@@ -75,5 +75,5 @@ class BackupAndRestore(LoopCallback):
             self._note_batches(seen)
 
     def _note_batches(self, count: int) -> None:
-        """Where `ModelCheckpoint` keeps its count, so that the saves of both are foreseen alike."""
+        """Keeps the count where `ModelCheckpoint` does, so that both saves are foreseen alike."""
         setattr(self, internals.batches_since_saving.name, count)

@@ -129,7 +129,7 @@ class Backup:
         self._seeds |= objects.survey("the seeds for a checkpoint", self._own_seeds())
 
     def save(self, epoch: int, step: int, steps: int | None, logs: Logs | None = None) -> None:
-        """On rank 0, copies the state and writes it in the background. It waits for the tables."""
+        """Copies the state on rank 0, and writes it in the background. It waits for tables."""
         if self._job.rank != 0:
             return
         replica, file = self._replica, self.file
@@ -233,7 +233,7 @@ class Backup:
         return name
 
     def _note_non_finite(self) -> None:
-        """A model may hold such values on purpose, as a mask does, so those at the start pass."""
+        """Counts the first values that are not finite, which a mask may hold on purpose."""
         if self._job.rank == 0 or self._job.presence:
             self._tolerated = {id(v): _count_non_finite(v) for v in self._trained.variables()}
 

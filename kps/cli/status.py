@@ -8,7 +8,7 @@ import time
 from kps import config
 from kps.cluster.resolver import resolve
 from kps.cluster.tasks import Address
-from kps.control import asking, desk, network, trust
+from kps.control import asking, network, status_server, trust
 from kps.control.following import Follower
 from kps.control.keys import Keys
 from kps.errors import ConfigError, KpsError
@@ -17,7 +17,7 @@ from kps.status import picture
 _WATCH_SECONDS = 2.0
 _CLEAR = "\x1b[H\x1b[2J"
 
-_Target = tuple[list[desk.Sign], list[Address]]
+_Target = tuple[list[status_server.Sign], list[Address]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -112,7 +112,7 @@ def _text(answers: dict[str, str], as_json: bool) -> str:
 
 def _targets(given: str | None) -> dict[str, _Target]:
     """Where to ask each job, under a name that stays the same from one look to the next."""
-    signs = desk.signs()
+    signs = status_server.signs()
     if given is not None:
         address = Address.parse(config.untyped(given), "kps status")
         is_here = (ip := network.resolve(address.host)) and network.is_own(ip)

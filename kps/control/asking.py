@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import zmq
 
 from kps.cluster.tasks import Address
-from kps.control import desk, messages, network
+from kps.control import messages, network, status_server
 from kps.control.keys import Keys, Trust
 from kps.control.messages import Answer, Ask, Message, Refuse
 from kps.errors import ConfigError, DeadlineError
@@ -23,7 +23,7 @@ _REPEAT_SECONDS = 0.03
 _Source = Callable[[], Message | None]
 
 
-def ask(signs: Sequence[desk.Sign], addresses: Sequence[Address], keys: Keys) -> str:
+def ask(signs: Sequence[status_server.Sign], addresses: Sequence[Address], keys: Keys) -> str:
     """Returns a picture of the job as JSON. Tasks on this host are asked first.
 
     Raises:
@@ -66,7 +66,7 @@ def ask(signs: Sequence[desk.Sign], addresses: Sequence[Address], keys: Keys) ->
     raise ConfigError(f"No task of the job listens. Tried: {tried}.\n  {advice}")
 
 
-def _ask_here(sign: desk.Sign, keys: Keys) -> Message | None:
+def _ask_here(sign: status_server.Sign, keys: Keys) -> Message | None:
     with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(_TURN_SECONDS)
         connection.connect(f"\0{sign.name}")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import zmq
 
 from kps.cluster.tasks import Address
-from kps.control import asking, desk, messages, network
+from kps.control import asking, messages, network, status_server
 from kps.control.keys import Keys
 from kps.control.messages import Ended, Follow
 
@@ -20,11 +20,11 @@ class Follower(contextlib.ExitStack):
     def __init__(self, keys: Keys) -> None:
         super().__init__()
         self._keys, self._context = keys, self.enter_context(zmq.Context())
-        self._here: dict[desk.Sign, socket.socket] = {}
+        self._here: dict[status_server.Sign, socket.socket] = {}
         self._there: dict[Address, zmq.Socket[bytes]] = {}
         self._ends: list[Ended | None] = []  # None stands for a task that died with no word.
 
-    def follow(self, signs: Sequence[desk.Sign], addresses: Sequence[Address]) -> None:
+    def follow(self, signs: Sequence[status_server.Sign], addresses: Sequence[Address]) -> None:
         """Call this before each look at the job. It also gathers the ends since the last call."""
         self._gather()
         for sign in set(signs) - self._here.keys():

@@ -151,7 +151,7 @@ class Generation:
 
     @property
     def all_names(self) -> set[str]:
-        """Of every worker that the job has had."""
+        """The names of all workers that the job has had."""
         return {*map(name_in, self.workers), *self.former}
 
 

@@ -170,7 +170,7 @@ class Rounds(Mode):
         self._restart_paces()
 
     def _restart_paces(self) -> None:
-        """The fragments take turns, so that the link is evenly used."""
+        """Staggers the fragments' rounds, so that the link is evenly used."""
         for number, pace in enumerate(self._paces, 1):
             pace.restart(-(-self.method.every * number // len(self._paces)))
 

@@ -7,7 +7,7 @@ from kps.cluster.tasks import Cluster
 from kps.config import Settings
 from kps.control import origin, trust
 from kps.control.keys import Trust
-from kps.control.landmark import Landmark
+from kps.control.machine_marker import MachineMarker
 from kps.control.membership import Membership
 from kps.control.messages import Ended, Generation, Member, Proposal, Record, Rival, Status
 from kps.control.presence import Presence
@@ -44,12 +44,14 @@ class ControlPlane:
     def stay_in_touch(self, job: str, me: Member, found: Proposal | Status) -> Presence:
         """Hands the sockets to the thread that follows the changes of membership."""
         formed, heard = (None, found) if isinstance(found, Status) else (found, None)
-        landmark = Landmark(job, me.incarnation, planning.machine_of(me, formed) if formed else "")
-        self._closing.callback(landmark.close)
+        marker = MachineMarker(
+            job, me.incarnation, planning.machine_of(me, formed) if formed else ""
+        )
+        self._closing.callback(marker.close)
         record = Record(me.key, Generation(0, "", []), [])
         status = dataclasses.replace(
             Status(self._version, self._cluster.digest(), job, me, record, [], [], []),
-            machine=landmark.machine,
+            machine=marker.machine,
             secret=self.keys.job_secret,
             origin=self.rendezvous.origin,
         )
@@ -69,20 +71,20 @@ class ControlPlane:
         is_listed = self._cluster.me.address and self._cluster.slot == 0
         if is_listed and self.keys.trust in (Trust.CHOSEN, Trust.HOME):
             self.sockets.end_rendezvous()
-            self.monitor.desk.sockets = self.sockets
+            self.monitor.server.sockets = self.sockets
         else:
             self.sockets.close()
 
     def set_last_word(self, has_succeeded: bool) -> None:
         """Sets what `kps status --watch` hears when this process closes its sockets."""
         word = Ended(has_succeeded, bears_losses=bool(self._settings.min_workers))
-        self.monitor.desk.last_word = self.sockets.last_word = word
+        self.monitor.server.last_word = self.sockets.last_word = word
 
     def disown(self) -> None:
         """Closes a forked child's copies, which would keep the ports taken after its parent."""
         self._drop_machine_secret()
         self.monitor.release(forked=True)
-        if self._settings.min_workers or self.monitor.desk.sockets:
+        if self._settings.min_workers or self.monitor.server.sockets:
             self.sockets.disown()
 
     def _drop_machine_secret(self) -> None:

@@ -123,12 +123,12 @@ class Job:
 
     @property
     def task_names(self) -> list[str]:
-        """Of this generation's processes, by the engine's numbers."""
+        """The names of this generation's processes, by the engine's numbers."""
         return [peer.name for peer in self._plan.peers] if self._plan else []
 
     @property
     def is_junior(self) -> bool:
-        """A worker that joined later than rank 0 decides nothing: it has missed epochs."""
+        """Whether this worker joined later than rank 0. It has missed epochs, so has no say."""
         return bool(self.replay and self.replay.junior)
 
     def together(self, title: str, action: Callable[[], T], root: int | None = None) -> T:
@@ -338,7 +338,7 @@ class Job:
         return error
 
     def host_counts(self) -> tuple[int, int]:
-        """How many hosts have workers, and how many others have ps tasks."""
+        """Returns how many hosts have workers, and how many others have ps tasks."""
         assert self._plan
         hosts = [peer.host for peer in self._plan.peers if not peer.name.startswith("scheduler")]
         with_workers = set(hosts[: self.size])
@@ -360,7 +360,7 @@ class Job:
             self._control.disown()
 
     def serve(self) -> None:
-        """What a ps task does: sums, and holds tables, until the workers have finished."""
+        """Sums and holds tables, as a ps task does, until the workers have finished."""
         self.termination.defer()
         parts.take_chores(self)
         try:

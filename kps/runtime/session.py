@@ -127,7 +127,7 @@ def has_peers() -> bool:
 
 
 def warn_once(message: str) -> None:
-    """Once in each job."""
+    """Logs a warning, unless this job has had it already."""
     if message not in (said := current().warnings):
         said.add(message)
         logger.warning("%s", message)
@@ -138,32 +138,32 @@ def settings() -> Settings:
 
 
 def rank() -> int:
-    """This worker's number, from 0. The chief or master comes first, and newcomers last."""
+    """Returns this worker's number, from 0. The chief or master comes first, newcomers last."""
     return current().rank
 
 
 def size() -> int:
-    """The number of workers."""
+    """Returns the number of workers."""
     return current().size
 
 
 def local_rank() -> int:
-    """This worker's number among those on its host."""
+    """Returns this worker's number among those on its host."""
     return current().local_rank
 
 
 def local_size() -> int:
-    """The number of workers on this host."""
+    """Returns the number of workers on this host."""
     return current().local_size
 
 
 def role() -> str:
-    """`"worker"` or `"evaluator"`. An evaluator is a job of one."""
+    """Returns `"worker"` or `"evaluator"`. An evaluator is a job of one."""
     return current().role
 
 
 def stats() -> dict[str, float]:
-    """This process's totals since `init`.
+    """Returns this process's totals since `init`.
 
     Returns:
         `bytes_sent` and `bytes_received` count sockets and shared memory. `bytes_served` is the
@@ -222,7 +222,7 @@ def _leave_at_exit() -> None:
 
 
 def _repeat_failure(job: Job) -> None:
-    """A framework wraps the error of an op in pages of its own."""
+    """Logs the job's error briefly, since a framework wraps it in pages of its own."""
     try:
         job.check()
     except KpsError as error:

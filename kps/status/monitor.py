@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from kps import config
 from kps.clock import Clock
 from kps.cluster.tasks import Cluster
-from kps.control.desk import Desk
 from kps.control.keys import Keys
+from kps.control.status_server import StatusServer
 from kps.engine.engine import Engine, Plan
 from kps.engine.library import State
 from kps.errors import ConfigError, KpsError, PeerLostError, TerminatedError
@@ -54,7 +54,7 @@ class Monitor:
         self._cluster, self._settings, self._tell = cluster, settings, tell
         self._keys = keys
         is_unknown = config.environment().get(config.MADE_SECRET_VARIABLE)
-        self.desk = Desk(cluster, "" if is_unknown else keys.for_status(), self.answer)
+        self.server = StatusServer(cluster, "" if is_unknown else keys.for_status(), self.answer)
         self._stacks = Stacks()
         self._exporter: Exporter | None = None
         self._followed: _Followed | None = None
@@ -93,7 +93,7 @@ class Monitor:
         if time.monotonic() - taken < _FRESH_SECONDS:
             return latest.to_json()
         self._wanted = True
-        self.desk.wake()
+        self.server.wake()
         return ""
 
     def conclude(self) -> None:
@@ -122,7 +122,7 @@ class Monitor:
 
     def close(self) -> None:
         self._closing = True
-        self.desk.wake()
+        self.server.wake()
         self._thread.join()
         self.release()
 
@@ -131,7 +131,7 @@ class Monitor:
         if self._exporter:
             self._exporter.close(forked)
         self._stacks.close()
-        self.desk.close()
+        self.server.close()
 
     def _deserves_report(self, error: KpsError) -> bool:
         goes_on = self._settings.min_workers and isinstance(error, PeerLostError)
@@ -156,7 +156,7 @@ class Monitor:
                     next_tick = time.monotonic() + _TICK_SECONDS
                 if self._wanted:
                     self._take_picture()
-                self.desk.serve(max(next_tick - time.monotonic(), 0))
+                self.server.serve(max(next_tick - time.monotonic(), 0))
         except Exception as error:
             self._stacks.disarm()  # The engine would take this thread's silence for a held GIL.
             logger.warning("%s can no longer show its status: %r", self._cluster.me.name, error)

@@ -101,7 +101,7 @@ def abandon(raised: exceptions.Raised, saved: Saved) -> None:
 
 
 def agree(state: State, phase: Phase, root: int, report: T) -> dict[int, T]:
-    """A barrier that spreads what a callback or the script has changed on some worker.
+    """Meets the other workers, and spreads what a callback or the script has changed on any.
 
     New weights count before a new learning rate, and the root before the other workers.
     """
@@ -140,7 +140,7 @@ def start_epoch(state: State, root: int, own: Plan) -> list[Plan]:
 
 
 def hand_over(replica: Replica, goes_on: bool) -> None:
-    """Between two batches, workers that have no more give the rest their accumulated gradients."""
+    """Has workers with no more batches give the rest their accumulated gradients."""
     if any(replica.accumulated_batches()):
         answers = objects.survey("the question of who has another batch", goes_on)
         if len(set(answers.values())) > 1:

@@ -38,7 +38,7 @@ def _run(requests: Sequence[Request]) -> Results:
 
 
 def start(requests: Sequence[Request]) -> list[Tensor]:
-    """With `wait`, the halves of `run`."""
+    """Starts the exchanges. Together with `wait`, it does what `run` does."""
     begin = xla.start if xla.is_tracing() else kernels.start
     return begin(list(map(_multiplied, _placed(requests))))
 
@@ -50,7 +50,7 @@ def wait(requests: Sequence[Request], handles: Sequence[Tensor]) -> Results:
 
 
 def refuse_other_runtimes() -> None:
-    """Neither has one program order in a process, which is how exchanges find each other."""
+    """Refuses runtimes that lack one program order, by which exchanges find each other."""
     if not tf.compat.v1.executing_eagerly_outside_functions():
         raise ConfigError(
             "kps cannot exchange tensors in a TensorFlow 1 graph, since a Session runs its ops in "
@@ -69,7 +69,7 @@ def refuse_replicas(strategy: Any) -> None:
 
 
 def works_in_xla(updates: bool) -> bool:
-    """XLA compiles for the GPU where there is one. The first call in a job may be collective.
+    """Returns whether XLA can exchange on its device. A job's first call may be collective.
 
     Args:
         updates: Whether that includes asynchronous ones, which only the host makes.
@@ -79,7 +79,7 @@ def works_in_xla(updates: bool) -> bool:
 
 
 def is_tracing_for_gpu() -> bool:
-    """Then every tensor is on the GPU, and has a fixed size."""
+    """Returns whether XLA is tracing for a GPU, where every tensor has a fixed size."""
     return xla.is_tracing() and devices.gpu() is not None
 
 

@@ -17,7 +17,7 @@ from kps.runtime import session
 def watch(
     model: Any, log: LossLog, rows: Tensor, analyses: dict[str, Any], stack: contextlib.ExitStack
 ) -> None:
-    """During a step: records each such value, with the count that it is a mean over."""
+    """Records each such value of one step, with the count that it is a mean over."""
 
     def record(metric: Any, plain: Any, *labels_and_outputs: Any, **options: Any) -> Any:
         value = plain(*labels_and_outputs, **options)

@@ -32,7 +32,7 @@ def read(callbacks: Iterable[Any]) -> CallbackStates:
 
 
 def write(callbacks: Iterable[Any], states: Mapping[str, Any], idle_only: bool = False) -> None:
-    """With `idle_only`, just to those that `OnRankZero` is not running here."""
+    """Sets the callbacks' state. `idle_only` picks those that `OnRankZero` does not run here."""
     for name, callback, idle in _named(callbacks):
         if name in states and (idle or not idle_only):
             if vars(callback).get("monitor_op", True) is None and callback.model:
@@ -43,7 +43,7 @@ def write(callbacks: Iterable[Any], states: Mapping[str, Any], idle_only: bool =
 
 
 def running(callbacks: Iterable[Any]) -> Iterator[Any]:
-    """These, and those that an `OnRankZero` among them runs on this worker."""
+    """Yields the callbacks, and those that an `OnRankZero` among them runs on this worker."""
     for callback in callbacks:
         yield callback
         yield from running(getattr(callback, "active_callbacks", ()))

@@ -77,7 +77,7 @@ class Feed:
 
     @contextlib.contextmanager
     def epoch(self, done: int | None = 0) -> Iterator[Iterator[Call]]:
-        """As `Trainer.epoch`."""
+        """Gives the calls that follow `done` batches, or no call if that is None."""
         calls, self._peeked = self._peeked or self._calls(done), None
         self._runner.find_variables_again()
         with self._source.catch_stop_iteration():

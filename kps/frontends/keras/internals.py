@@ -65,7 +65,7 @@ class Private:
             raise changed(f"{kind} has no {self.name}") from None
 
     def get(self, owner: Any, default: Any = None) -> Any:
-        """For where only some kinds of object have it."""
+        """Reads an attribute that only some kinds of object have."""
         return getattr(owner, self.name, default)
 
     def set(self, owner: Any, value: Any) -> None:
@@ -79,7 +79,7 @@ class Private:
         return hooks.around(owner, self.name, handler)
 
     def patch(self, handler: Callable[..., Any], owner: Any = None) -> None:
-        """For good, on its class or on a subclass. `handler` is as in `hooks.patch`."""
+        """Replaces the method for good, on its class or a subclass, as `hooks.patch` does."""
         hooks.patch(owner or self.owner, self.name, handler)
 
 
@@ -166,14 +166,14 @@ fits_in_memory = Private("is_memory_sufficient", sys.modules[WeightsStore.__modu
 
 
 def check() -> None:
-    """A hook in place of a method that is gone would never run."""
+    """Raises if Keras lacks one of the methods, since a hook on it would never run."""
     for each in globals().values():
         if isinstance(each, Private) and each.owner:
             each(each.owner)
 
 
 def layers_of(layer: Any) -> list[Any]:
-    """Itself, and all inside it."""
+    """Returns the layer and all layers inside it."""
     return list(flatten_layers(layer)())
 
 
@@ -183,20 +183,20 @@ def results_of(model: Any, logs: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_keras_function(function: Any) -> bool:
-    """Whether Keras made this train or test function without kps."""
+    """Returns whether Keras made this train or test function without kps."""
     return getattr(function, "__module__", "") == EpochIterator.__module__ and (
         not hooks.linked(function)
     )
 
 
 def scopes() -> dict[str, Any]:
-    """All that this thread is in, such as a layer's casting of variables or a stateless one."""
+    """Returns the scopes that this thread is in, such as a layer's casting or a stateless one."""
     return dict(_thread_state())
 
 
 @contextlib.contextmanager
 def in_scopes(found: dict[str, Any]) -> Iterator[None]:
-    """In those alone."""
+    """Puts this thread in the given scopes alone, for a while."""
     state, before = _thread_state(), scopes()
     state.clear()
     state |= found
@@ -212,11 +212,11 @@ def _thread_state() -> Any:
 
 
 def unstacked(batches: list[Any]) -> Any:
-    """On JAX, what one call of several steps takes in place of a stack of batches."""
+    """Returns what a call of several steps on JAX takes in place of a stack of batches."""
     return _imported("trainers.data_adapters.data_adapter_utils", "PartialBatchList")(batches)
 
 
 def stacked(batches: Iterator[Any], count: int, stack: Callable[..., Any]) -> Any:
-    """On JAX, yields what each call of `count` steps takes."""
+    """Yields what each call of `count` steps takes on JAX."""
     utilities = "trainers.data_adapters.data_adapter_utils"
     return _imported(utilities, "super_batch_iterator")(batches, count, stack)

@@ -18,7 +18,8 @@ LOOKUPS = (keras.layers.StringLookup, keras.layers.IntegerLookup, keras.layers.T
 
 
 class Piece(Protocol):
-    """
+    """One thing that a layer holds outside its variables.
+
     Attributes:
         name: For messages.
         advice: How to make it equal on all workers.
@@ -28,7 +29,7 @@ class Piece(Protocol):
     advice: str
 
     def read(self) -> Any:
-        """As plain data and arrays. None where it is not set."""
+        """Returns the piece as plain data and arrays, or None if it is not set."""
 
     def write(self, value: Any) -> None:
         """Raises ValueError or RuntimeError if this layer cannot take it."""
@@ -58,7 +59,7 @@ def install() -> None:
 
 
 def pieces_of(layers: Sequence[Any]) -> dict[str, Piece]:
-    """By keys that are the same on all workers, which the names of layers are not."""
+    """Returns the pieces by keys that are the same on all workers, as layers' names are not."""
     seen: Counter[str] = Counter()
     found = {}
     for layer in without_inner_lookups(layers):
@@ -78,7 +79,7 @@ def lookup_of(layer: Any) -> Any:
 
 
 def without_inner_lookups(layers: Sequence[Any]) -> list[Any]:
-    """A `TextVectorization` stands for its lookup, whose name the script does not know."""
+    """Leaves out the lookup of each `TextVectorization`, whose name the script does not know."""
     inner = {id(lookup_of(layer)) for layer in layers if lookup_of(layer) is not layer}
     return [layer for layer in layers if id(layer) not in inner]
 
@@ -139,7 +140,7 @@ class Vocabulary:
 
 
 def pack_tokens(tokens: Any) -> Any:
-    """As arrays of numbers. Tokens are any bytes, and need not be text."""
+    """Turns tokens into arrays of numbers. Tokens are any bytes, and need not be text."""
     if tokens.dtype != tf.string:
         return tokens.numpy()
     return b"".join(tokens.numpy()), tf.strings.length(tokens).numpy()

@@ -43,13 +43,13 @@ def metrics_of(model: Any) -> list[Any]:
 
 
 def own_functions(model: Any) -> list[Any]:
-    """The metrics that take the mean of a function of the script's."""
+    """Returns the metrics that take the mean of one of the script's functions."""
     wrappers = (m for m in metrics_of(model) if isinstance(m, keras.metrics.MeanMetricWrapper))
     return [metric for metric in wrappers if not _is_keras(internals.metric_function(metric))]
 
 
 def variables_of(metric: Any) -> list[Any]:
-    """With any that are TensorFlow's, which Keras does not list."""
+    """Returns a metric's variables, with those of TensorFlow that Keras does not list."""
     found = [*metric.variables, *(v for v in vars(metric).values() if is_tf(v, "Variable"))]
     return list({id(variable): variable for variable in found}.values())
 
@@ -64,14 +64,14 @@ def assign(metric: Any, state: Sequence[Array]) -> None:
 
 
 class MergeRules:
-    """Of one model's metrics."""
+    """The rules by which one model's metrics merge."""
 
     def __init__(self) -> None:
         self._arguments: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._rules: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
 
     def watch(self, model: Any, stack: contextlib.ExitStack) -> None:
-        """During a step: notes what kind of arguments each metric gets."""
+        """Notes what kind of arguments each metric gets during a step."""
 
         def note(metric: Any, plain: Any, *args: Any, **kwargs: Any) -> Any:
             self._arguments[metric] = keras.tree.map_structure(_spec_of, (args, kwargs))
@@ -88,7 +88,7 @@ class MergeRules:
             hooks.once_built(compiled, stack, watch_all)
 
     def of(self, metric: Any) -> list[str] | None:
-        """One for each variable, or None if no step of this worker's has updated the metric."""
+        """Returns a rule for each variable, or None if no step here has updated the metric."""
         if hasattr(metric, HOOK):
             return []
         if _is_keras(type(metric).update_state):
@@ -133,7 +133,7 @@ def _tried(metric: Any, specs: Any) -> list[str]:
 
 
 def _counts_batches(metric: Any, arguments: Any) -> bool:
-    """Whether a batch that comes twice leaves another state than the two as one batch."""
+    """Returns whether two equal batches leave another state than both joined into one."""
 
     def doubled(value: Any) -> Any:
         if is_tf(value, "Tensor", "RaggedTensor"):
@@ -151,7 +151,7 @@ def _counts_batches(metric: Any, arguments: Any) -> bool:
 
 
 def _trial(metric: Any, arguments: Any, random: Any) -> list[set[str]]:
-    """For each variable, the rules that fit what one batch does to it from several states."""
+    """Returns, for each variable, the rules that fit what a batch does from several states."""
     like, (args, kwargs) = state_of(metric), arguments
 
     def after(sign: Callable[[int], Any]) -> tuple[State, State]:

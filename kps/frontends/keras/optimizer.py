@@ -28,7 +28,7 @@ backend = native.backend
 
 
 def distribute(optimizer: Any, options: Options, *choices: Any) -> Any:
-    """`choices` are those of `strategies.choose`."""
+    """Wraps the optimizer in place. `choices` are those of `strategies.choose`."""
     if isinstance(optimizer, str):
         optimizer = keras.optimizers.get(optimizer)
     refuse_legacy(optimizer)
@@ -151,7 +151,7 @@ class Distributor:
         self._update(grads, variables, lambda averaged: self.plain_apply(averaged, variables))
 
     def apply_scaled(self, scaler: Any, plain: Any, grads: list[Tensor], given: Any) -> None:
-        """In place of `plain`, with which a `LossScaleOptimizer` checks and applies gradients."""
+        """Stands in for `plain`, with which a `LossScaleOptimizer` checks and applies."""
         self.calls["scaled"] += 1
         self.strategy.cannot_overlap("loss scaling must see every gradient before any update")
         variables = self._variables(given or None)

@@ -56,7 +56,7 @@ class KerasReplica:
         return internals.layers_of(self.model)
 
     def optimizers(self) -> list[Any]:
-        """The compiled one, and any that the model or a part of it holds, as a GAN does."""
+        """Returns the compiled optimizer, and any that the model or a part holds, as in a GAN."""
         found = []
         for layer in self.layers():
             for held in vars(layer).values():
@@ -97,7 +97,7 @@ class KerasReplica:
         return shared + self.buffers()
 
     def buffers(self) -> list[Any]:
-        """Those of the torch modules inside it."""
+        """Returns the buffers of the torch modules inside the model."""
         if keras.backend.backend() != "torch":
             return []
         from kps.frontends.torch.buffers import Buffers
@@ -117,7 +117,7 @@ class KerasReplica:
         return [s for o in self.optimizers() for s in local_variables.slots_apart(innermost(o))]
 
     def statistics(self) -> list[Any]:
-        """Batch normalisation's moving statistics, which each worker gathers from its own data."""
+        """Returns batch normalisation's moving statistics, which each worker gathers alone."""
         # Nobody can tell a wrapped model how its state combines, and that is mostly statistics.
         wrappers = keras.layers.JaxLayer, keras.layers.TFSMLayer
         layers = (layer for layer in self.layers() if isinstance(layer, wrappers))
@@ -135,13 +135,13 @@ class KerasReplica:
         ]
 
     def synchronize_batch_normalization(self) -> None:
-        """Keras's own `synchronized=True` does nothing outside a distribution strategy."""
+        """Makes `synchronized=True` work, which in Keras needs a distribution strategy."""
         for layer in self.layers():
             if type(layer) is keras.layers.BatchNormalization and layer.synchronized:
                 layer.__class__ = SyncBatchNormalization
 
     def aggregated(self) -> list[Any]:
-        """Non-trainable weights that say how the workers' values combine."""
+        """Returns the non-trainable weights that say how the workers' values combine."""
         kinds = ("mean", "sum", "only_first_replica")
         return [w for w in self.weights() if not w.trainable and w.aggregation in kinds]
 

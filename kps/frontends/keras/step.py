@@ -25,7 +25,8 @@ _CROSSES = (
 
 
 class Step:
-    """
+    """A model's `train_step` or `test_step`, with the hooks around it.
+
     Attributes:
         log: The losses of the batches that it has run.
         overlap: What runs in place of its function, once that has been made.
@@ -95,7 +96,7 @@ def install() -> None:
 
 
 def of(function: Any) -> Step | None:
-    """The step that a model's `train_function` or `test_function` runs."""
+    """Returns the step that a model's `train_function` or `test_function` runs."""
     return found if isinstance(found := hooks.linked(function), Step) else None
 
 
@@ -109,7 +110,7 @@ def make_test_function(model: Any) -> None:
 
 
 def for_tracing(model: Any, trains: bool) -> Any:
-    """A step that is itself a `tf.function` keeps its first trace, so that must be the real one."""
+    """Returns the step with its hooks, since one that is a `tf.function` keeps its first trace."""
     if found := of(model.train_function if trains else model.test_function):
         return found.run
     return model.train_step if trains else model.test_step

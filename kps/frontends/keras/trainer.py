@@ -226,7 +226,7 @@ class KerasTrainer:
             log.after_steps(count)
 
     def _trace(self) -> None:
-        """Now, and for batches of any length, so that nobody has to wait for it later."""
+        """Traces the step now, for batches of any length, so that nobody waits for it later."""
         model, replica, plain = self._model, self._replica, self._function
         self._traced = native.traced(
             model, lambda batch: replica.runner.call(plain, True, iter([batch])), self._spec

@@ -48,7 +48,7 @@ def _make(plain: Any, *args: Any, **kwargs: Any) -> None:
 
 @functools.cache
 def _scratch() -> tuple[str, object]:
-    """A directory, and a process that removes it when this one ends, even by a kill."""
+    """Returns a directory, and a process that removes it when this one ends, even by a kill."""
     path, quiet = tempfile.mkdtemp(prefix="kps-tuner-"), subprocess.DEVNULL
     command = ["/bin/sh", "-c", 'read -r _; rm -rf "$0"', path]
     return path, subprocess.Popen(
@@ -79,7 +79,7 @@ class _Search:
         self._last: list[str] = []
 
     def next_trial(self, create: Any, tuner_id: str) -> Any:
-        """It also brings the others the last trial's score and checkpoint."""
+        """Returns rank 0's next trial, and brings the others the last one's score and files."""
         trial = None
         if session.rank() == 0:
             trial = create(tuner_id)

@@ -48,7 +48,8 @@ backend = native.backend
 
 @dataclasses.dataclass
 class Term:
-    """
+    """One term of a loss.
+
     Attributes:
         source: What to call it in a message.
         opaque: Whether the script has reduced it, so that `count` must be found from its graph.
@@ -70,7 +71,7 @@ class _Taker:
 
 @contextlib.contextmanager
 def by_tape(options: Options) -> Iterator[None]:
-    """For a distributed tape's gradient, which counts in place of the model's optimizer."""
+    """Surrounds a distributed tape's gradient, which counts in place of the model's optimizer."""
     if weighing := getattr(_thread, "weighing", None):
         weighing.is_synchronous = True
         with hooks.replaced(weighing.taker, "options", options):
@@ -138,7 +139,7 @@ class Weighing:
             stack.enter_context(hooks.replaced(self._distributor, "count", None))
 
     def confirm(self) -> None:
-        """After the step. Keras's own must have passed through each hook that it has reason to."""
+        """Raises if Keras's own step has gone past a hook that it should have passed through."""
         model, distributor = self._model, self._distributor
         if not has_plain_step(model, self._name):
             return
@@ -206,7 +207,7 @@ class Weighing:
         return self._calls[trace] - 1
 
     def _only_count(self, call: "_Call") -> Tensor:
-        """The count for the gradients as a whole, if one will do."""
+        """Returns the count for the gradients as a whole, or None if one count will not do."""
         model, distributor = self._model, self._distributor
         plain_loss = type(model).compute_loss is keras.Model.compute_loss
         if not (distributor and plain_loss and has_plain_step(model) and len(call.terms) == 1):
@@ -348,7 +349,7 @@ def _left_as_they_are(layers: list[Any]) -> Iterator[None]:
 
 
 def _count(reduction: str | None, values: Tensor, mask: Tensor, weights: Any) -> Tensor:
-    """What Keras divides the sum of these losses by."""
+    """Returns what Keras divides the sum of these losses by."""
     if reduction == "sum":
         return IN_FULL
     count = native.size(values)

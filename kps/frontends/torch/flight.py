@@ -143,7 +143,7 @@ def _overwrite(own: Tensor, mean: Tensor) -> None:
 
 
 def _rows(gradient: Tensor, variable: Any, options: Options, count: Tensor, i: int) -> Request:
-    """Each row gets a last value of 1, which tells a used row of zeros from an unused one.
+    """Appends a 1 to each row, which tells a used row of zeros from an unused one.
 
     SparseAdam moves the first and not the second. The engine may drop rows of zeros, or add them.
     """

@@ -42,7 +42,7 @@ def distribute(
     names: Iterable[tuple[str, Tensor]] = (),
     passes: int = 1,
 ) -> Any:
-    """`choices` are those of `strategies.choose`."""
+    """Wraps the optimizer in place. `choices` are those of `strategies.choose`."""
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"This takes a torch.optim.Optimizer, but got {optimizer!r}.")
     stepping.refuse_elastic()
@@ -207,7 +207,7 @@ class Distributor:
         return result
 
     def _evaluate(self, closure: Callable[[], Any], groups: list[Group]) -> Any:
-        """A line search decides by the loss, so all workers must see the same."""
+        """Runs the closure, and averages its loss, since a line search decides by that."""
         with internals.as_plain_tensors():
             for weight in (weight for group in groups for weight in group.weights):
                 weight.resume()

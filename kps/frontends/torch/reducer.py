@@ -202,13 +202,13 @@ class Group:
         check.working_ways()  # Before any bucket, which a worker may start later than others.
 
     def lacks_any(self) -> bool:
-        """Whether other workers may have a gradient that this one has not sent."""
+        """Returns whether other workers may have a gradient that this one has not sent."""
         return any(w.is_reported and w.parameter.requires_grad for w in self.weights) or any(
             w.own and (w.is_reported or w.has_more) for w in self.weights
         )
 
     def early_buckets(self) -> list[int]:
-        """The buckets that have left since the last report."""
+        """Returns the buckets that have left since the last report."""
         return [
             number
             for number, flight in self.flights.items()
@@ -234,7 +234,7 @@ class Group:
             weight.sent(is_late)
 
     def _start_early(self, number: int) -> None:
-        """A bucket whose gradients have ever come in parts waits for the end of the pass."""
+        """Sends a bucket during the pass, unless its gradients have ever come in parts."""
         weights = {i: self.weights[i] for i in self.plan[number].positions}
         if number in self._grows or not all(each.is_reported for each in weights.values()):
             return

@@ -32,7 +32,7 @@ def has_process_group() -> bool:
 
 
 def refuse_second_division() -> None:
-    """Before a step. A trainer that has made a process group also divides the data."""
+    """Raises before a step if a trainer has made a process group, and so divides the data too."""
     if (job := session.current()) in shards.dividing and has_process_group():
         who = "torch.distributed is initialised: the Hugging Face Trainer, Accelerate or Lightning"
         fix = (
@@ -72,19 +72,19 @@ def shard(data: Any) -> Any:
 
 
 def is_in_order(loader: Any) -> bool:
-    """Whether its batches are known to be its dataset's examples, one after another."""
+    """Returns whether a loader's batches are known to be its dataset's examples in order."""
     return _is_plain(loader) and type(loader.sampler) is utils.SequentialSampler
 
 
 def some_batches(loader: Any, batches: range) -> Any:
-    """Of one that is in order."""
+    """Returns a loader for some batches of one that is in order."""
     each = loader.batch_size or 1
     rows = range(len(loader.dataset))[batches.start * each : batches.stop * each]
     return _like(loader, utils.Subset(loader.dataset, rows), shuffles=False)
 
 
 def identity(dataset: Any) -> list[int]:
-    """Its examples may be augmented at random, so this covers only the choice of them."""
+    """Describes only the choice of a dataset's examples, since they may be augmented at random."""
     own = [len(dataset)]
     while isinstance(dataset, utils.Subset):
         own.append(hash(tuple(map(int, dataset.indices))))

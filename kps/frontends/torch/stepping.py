@@ -29,7 +29,7 @@ def refuse_elastic() -> None:
 
 
 def variables_of(optimizer: Any) -> Iterator[tuple[Variable, dict[str, Any]]]:
-    """Each parameter that can have a gradient, with its parameter group."""
+    """Yields each parameter that can have a gradient, with its parameter group."""
     position = 0
     for group in optimizer.param_groups:
         for i, parameter in enumerate(group["params"]):
@@ -43,7 +43,7 @@ def variables_of(optimizer: Any) -> Iterator[tuple[Variable, dict[str, Any]]]:
 
 
 def groups_of(optimizer: Any) -> list[Group]:
-    """Those that average its parameters. A parameter may belong to several optimizers."""
+    """Returns the groups that average an optimizer's parameters, which others may share."""
     weights = (known(p) for group in optimizer.param_groups for p in group["params"])
     owners = dict.fromkeys(weight.owner for weight in weights if weight)
     return [group for group in owners if group and group.is_active]
@@ -84,13 +84,13 @@ def after_step(optimizer: Any, groups: Sequence[Group]) -> None:
 
 
 def stamp(optimizer: Any) -> None:
-    """After an update that is made later than its step."""
+    """Notes an update that was made later than its step."""
     if trainee := _trainees.get(optimizer):
         trainee.stamp()
 
 
 def before_plain_step(optimizer: Any) -> None:
-    """Its gradients may be averaged all the same, as under `DistributedDataParallel`."""
+    """Waits for gradients that something else averages, such as `DistributedDataParallel`."""
     sharding.refuse_second_division()
     before_step(optimizer, groups_of(optimizer))
 
@@ -118,7 +118,7 @@ def _note_step(optimizer: Any, is_wrapped: bool) -> None:
 
 
 def _trains_a_replica(optimizer: Any) -> bool:
-    """A single plain tensor, such as an adversarial input, is the worker's own."""
+    """Returns False for one plain tensor, such as an adversarial input, which is a worker's own."""
     tensors = [each for group in optimizer.param_groups for each in group["params"]]
     is_model = len(tensors) > 1 or any(isinstance(each, torch.nn.Parameter) for each in tensors)
     return is_model and not sharding.has_process_group()

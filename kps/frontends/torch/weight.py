@@ -47,7 +47,7 @@ def known(parameter: Tensor) -> "Weight | None":
 
 
 def weight_of(parameter: Tensor) -> "Weight":
-    """It lives as long as the parameter, whose hooks keep it."""
+    """Returns a parameter's `Weight`, which the parameter's hooks keep alive."""
     if not (weight := known(parameter)):
         _weights.setdefault(parameter, weakref.ref(weight := Weight(parameter)))
     return weight
@@ -90,7 +90,7 @@ class Weight:
 
     @property
     def has_more(self) -> bool:
-        """Whether its gradient has grown since its bucket left, within the same pass."""
+        """Whether the gradient has grown since its bucket left, within the same pass."""
         return self._is_set_aside
 
     def follow_assignments(self) -> None:

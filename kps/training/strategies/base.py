@@ -12,12 +12,12 @@ from kps.replica.interface import Variable
 
 
 class Accumulation(Protocol):
-    """Of an optimizer that adds up several batches' gradients before it updates."""
+    """The gradients of an optimizer that adds up several batches before it updates."""
 
     def is_due(self) -> Tensor: ...
 
     def when_due(self, average: Callable[[list[Tensor]], Averaged]) -> Averaged:
-        """The mean of the workers' totals if an update is due, and else the batch's own."""
+        """Returns the mean of the workers' totals if an update is due, or else the batch's own."""
 
 
 class Started(Protocol):
@@ -26,7 +26,7 @@ class Started(Protocol):
     def average(self, given: list[Tensor]) -> Averaged: ...
 
     def start_all(self, given: list[Tensor]) -> list[tuple[list[int], Callable[[], Averaged]]]:
-        """For each bucket: its variables' positions, and what waits for their means."""
+        """Returns, for each bucket, its variables' positions and what waits for their means."""
 
 
 class Update(NamedTuple):
@@ -49,7 +49,8 @@ class Update(NamedTuple):
 
 
 class Strategy(abc.ABC):
-    """
+    """Makes an optimizer's update on several workers.
+
     Attributes:
         in_step: Whether all workers make each update together.
         is_exact: Whether gradients arrive with all their digits.

@@ -1,4 +1,4 @@
-// What travels on a connection: a header, then `payload` bytes. See docs/architecture.md.
+// What travels on a connection: a header, then `payload` bytes. See kps/engine/README.md.
 #pragma once
 
 #include <cstdint>

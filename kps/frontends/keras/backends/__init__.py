@@ -42,20 +42,21 @@ class Tape(Protocol):
     def watch(self, value: Tensor) -> Tensor: ...
 
     def slopes(self, total: Tensor, values: list[Tensor], again: Any) -> list[Tensor]:
-        """Of the sum of `total`. `again` computes that from other such values."""
+        """Differentiates the sum of `total`. `again` computes `total` from other values."""
 
 
 class Rows(Protocol):
     """A ring of float32 rows that a traced step can write to."""
 
     def append(self, numbers: Sequence[Tensor]) -> None:
-        """Of a number that is several, the mean counts."""
+        """Adds a row. A tensor of several numbers counts as their mean."""
 
     def drain(self) -> Array: ...
 
 
 class Native(Protocol):
-    """
+    """The functions and classes of one back end's module.
+
     Attributes:
         ERRORS: What a step raises when an exchange in it fails.
         WIDE: The widest float.
@@ -77,10 +78,13 @@ class Native(Protocol):
         """Tells the layers, on a back end whose modules keep such a flag."""
 
     def refuse_replicas(self, model: Any) -> None:
-        """Keras's own ways to distribute."""
+        """Raises if the model is under one of Keras's own ways to distribute."""
 
     def check_jit(self, model: Any, updates: bool) -> bool:
-        """Whether that has changed how it compiles. `updates` is as in asynchronous mode."""
+        """Turns XLA off if it cannot exchange, and returns whether it did.
+
+        `updates` says whether the step sends changes of weights, as in asynchronous mode.
+        """
 
     def spec_of(self, source: Any, x: Any) -> Any:
         """Fits every batch of every shard. None where steps need no trace in advance."""
@@ -93,45 +97,45 @@ class Native(Protocol):
     def watch_build(self, optimizer: Any) -> None: ...
 
     def seeds(self) -> list[Any]:
-        """Random state outside the model, as variables."""
+        """Returns the random state that lies outside the model, as variables."""
 
     def copies(self, variables: list[Any]) -> list[Tensor]:
-        """Their values, which the next step leaves alone. It runs before each, so it is quick."""
+        """Returns values that the next step leaves alone. It runs often, so it is quick."""
 
     def is_constant(self, value: Any) -> bool:
-        """Whether it is a tensor with a value, and so not left over from a trace."""
+        """Returns whether `value` is a tensor with a value, and not left over from a trace."""
 
     def signature(self, data: Any) -> Any:
-        """Equal for batches that one `Analysis` serves."""
+        """Returns a key that is equal for batches that one `Analysis` serves."""
 
     def rows_in(self, batch: Any) -> Tensor:
-        """The length of its first tensor, as a float."""
+        """Returns the length of the batch's first tensor, as a float."""
 
     def size(self, tensor: Tensor) -> Tensor:
-        """As a float."""
+        """Returns the number of the tensor's elements, as a float."""
 
     def cond(self, condition: Tensor, yes: Callable[[], Any], no: Callable[[], Any]) -> Any:
-        """They may exchange, but not assign."""
+        """Runs one of two branches, which may exchange but must not assign."""
 
     def keeping_weights(self, model: Any) -> contextlib.AbstractContextManager[object]:
-        """Around `evaluate` or `predict`: the model is whole even if that fails."""
+        """Surrounds `evaluate` or `predict`, so that the model is whole even if that fails."""
 
     def is_due(self) -> Tensor:
-        """False within a `run_if` whose action is computed in any case, and is then dropped."""
+        """Returns False within a `run_if` whose action is computed only to be dropped."""
 
     def counter(self) -> Any:
-        """A variable that is no part of the model's state, with `assign` and `assign_add`."""
+        """Returns a variable outside the model's state, with `assign` and `assign_add`."""
 
     def sample(self, variables: list[Any], strides: list[int]) -> Tensor:
-        """As in `kps.collectives.guard.comparison`."""
+        """Returns some of the variables' values, for `kps.collectives.guard.comparison`."""
 
     def filled(self, gradients: Sequence[Tensor], variables: list[Any], name: str) -> list[Tensor]:
-        """As in `kps.frontends.tensorflow.missing`."""
+        """Puts zeros in place of each gradient that is None here but not on all workers."""
 
     def start_early(
         self, variables: list[Any], options: Options, count: Tensor, stack: contextlib.ExitStack
     ) -> Any:
-        """Before a backward pass: `Update.started`, or None if a compiler does the overlapping."""
+        """Returns `Update.started` for the next pass, or None if a compiler overlaps."""
 
     def watch_sums(
         self,
@@ -141,7 +145,7 @@ class Native(Protocol):
         keep: Callable[[Any, Tensor], None],
         stack: contextlib.ExitStack,
     ) -> None:
-        """During a step: tells `keep` what part of each variable's old value an update keeps."""
+        """Tells `keep`, during a step, what part of a variable's old value an update keeps."""
 
 
 native: Native = importlib.import_module(f"{__name__}.{internals.BACKEND}")

@@ -153,14 +153,14 @@ def hook_steps(wrap: Any) -> None:
 
 
 def with_state(model: Any, trains: bool, function: Any, state: Any, argument: Any) -> Any:
-    """In a trace: calls a function that uses variables. Returns its result and the new state."""
+    """Traces a function that uses variables, and returns its result and the new state."""
     groups = _groups_of(model, trains)
     with keras.StatelessScope(_pairs(groups, state)):
         return function(argument), _state_of(groups)
 
 
 def change_state(model: Any, function: Callable[[Any], Any]) -> None:
-    """Between training steps: gives the variables what `function` makes of their values."""
+    """Gives the variables what `function` makes of their values, between training steps."""
     groups = _groups_of(model, True)
     _load(groups, function(committed(_state_of(groups))))
 
@@ -229,7 +229,10 @@ def watch_sums(model: Any, data: Any, variables: list[Any], keep: Any, _: Any) -
 
 
 def _run_if(condition: Tensor, action: Any, otherwise: Any = None) -> None:
-    """With no `otherwise`, the action must not exchange unless that would be cancelled."""
+    """Runs `action` if `condition` holds. With no `otherwise`, it is computed in any case.
+
+    It must then make no exchange, unless that would be cancelled.
+    """
     scope = internals.stateless_scope()
     if not isinstance(condition, jax.core.Tracer):
         return _backend.run_if(condition, action, otherwise or (lambda: None))
@@ -255,8 +258,10 @@ backend = types.SimpleNamespace(**vars(_backend) | {"run_if": _run_if})
 
 
 def committed(arrays: Any) -> Any:
-    """A step that has a `jax.new_ref` returns arrays that are committed to their device. JAX would
-    compile it again for each mixture of those with new ones, such as a metric's after a reset.
+    """Commits arrays to their device, as those of a step that has a `jax.new_ref` are.
+
+    JAX would compile the step again for each mixture of committed arrays and new ones, such as a
+    metric's after a reset.
     """
 
     def commit(array: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from kps.runtime import session
 
 
 def hook_making(make: Callable[[Any, bool, contextlib.ExitStack], Any]) -> None:
-    """`make(model, trains, stack)` returns a step's link, and what Keras is to use as the step."""
+    """Has Keras build on `make(model, trains, stack)`, which returns a link and the step."""
 
     def hook(kind: str) -> None:
         def make_function(plain: Any, model: Any, force: bool = False) -> Any:
@@ -80,7 +80,7 @@ def sample(variables: list[Any], strides: list[int]) -> Tensor:
 
 @contextlib.contextmanager
 def scratch(variables: Sequence[Any] = ()) -> Iterator[Any]:
-    """What is assigned meanwhile goes into this scope, and no further."""
+    """Opens a scope that takes all assignments, and is then dropped."""
     scope = keras.StatelessScope(collect_losses=True, initialize_variables=False)
     scope.state_mapping = {id(variable): variable.value for variable in variables}
     if outer := internals.stateless_scope():
@@ -102,7 +102,7 @@ def isolate(model: Any, stack: contextlib.ExitStack) -> None:
 
 
 def updated(model: Any, data: Any, variables: list[Any], values: list[Tensor]) -> Tensor:
-    """In a trial: the sum of what a forward pass makes of these variables, from those values."""
+    """Returns the sum of what a trial forward pass makes of the variables, from `values`."""
     with scratch() as scope, tensors.pretending(lambda _, tensor: tensor):
         for pair in zip(variables, values, strict=True):
             scope.add_update(pair)
@@ -111,7 +111,7 @@ def updated(model: Any, data: Any, variables: list[Any], values: list[Tensor]) -
 
 
 class Analysis:
-    """As in `kps.frontends.tensorflow.reductions`.
+    """Finds out how a step's values add up over the rows, by recording the step twice.
 
     Attributes:
         recording: The framework's module of that name.

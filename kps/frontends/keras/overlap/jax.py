@@ -52,7 +52,7 @@ class Steps:
 
     @functools.cached_property
     def _rooms(self) -> Any:
-        """On a GPU, a handle is the memory that is worked in."""
+        """The buffers in which exchanges on a GPU work. They serve as the handles there."""
         if not native.gpu_check.working_ways():
             return []
         sizes = room_sizes(self._strategy, internals.built_for(self._model.optimizer))

@@ -63,7 +63,7 @@ class Steps:
                 pending.hold(variable.value, land)
 
     def _land(self, key: int, variables: list[Any], wait: Any, before: Any, scopes: Any) -> None:
-        """This may be in the middle of any layer."""
+        """Waits for one bucket and updates its weights, perhaps in the middle of a layer."""
         del self._left[key]
         with internals.in_scopes(scopes), pending.as_between_steps():
             for variable in variables:

@@ -142,7 +142,7 @@ class ShardedEmbedding(keras.layers.Layer):
         return keras.KerasTensor(shape, self.compute_dtype, **ragged)
 
     def read_rows(self, keys: Any) -> Array:
-        """The rows of these keys, as a NumPy array with one more dimension. It makes no row."""
+        """Returns the rows of these keys, as an array with one more dimension. It makes none."""
         checked = self._checked(keys)
         return self._table.read(checked.ravel()).reshape(*checked.shape, self.output_dim)
 
@@ -163,7 +163,7 @@ class ShardedEmbedding(keras.layers.Layer):
         self._table.write(checked.ravel(), values.reshape(-1, self.output_dim))
 
     def iter_rows(self, batch_size: int = 65536) -> Iterator[tuple[Array, Array]]:
-        """All keys that have a row, and those rows, in batches and in no particular order."""
+        """Yields all keys that have a row, and those rows, in batches and in any order."""
         size = _whole("batch_size", batch_size, 2**63 - 1)
 
         def batches() -> Iterator[tuple[Array, Array]]:
@@ -184,11 +184,11 @@ class ShardedEmbedding(keras.layers.Layer):
         return batches()
 
     def count_rows(self) -> int:
-        """How many keys have a row."""
+        """Returns how many keys have a row."""
         return self._table.count()
 
     def to_embedding(self) -> Any:
-        """A plain `keras.layers.Embedding` with the same rows, which must fit in this process."""
+        """Returns a plain `keras.layers.Embedding` with the same rows, which must fit here."""
         if self.input_dim is None:
             raise ValueError(
                 f"The table {self._table.label} takes any key, and a plain Embedding only 0 to "
@@ -206,7 +206,7 @@ class ShardedEmbedding(keras.layers.Layer):
         return list(self.to_embedding().get_weights())
 
     def set_weights(self, weights: Any) -> None:
-        """As `Embedding`'s: a list of one matrix."""
+        """Sets all rows from a list of one matrix, as `Embedding` does."""
         if len(weights) != 1 or self.input_dim is None:
             raise ValueError(
                 "That takes one matrix, and a table with an input_dim. Use write_rows."

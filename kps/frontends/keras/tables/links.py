@@ -18,7 +18,8 @@ backend: calls.Backend = importlib.import_module(f"kps.ops.{internals.BACKEND}.t
 
 
 class KerasTable(Table):
-    """
+    """A table, with what its layer knows of it.
+
     Attributes:
         optimizer: The layer's own, which is kept here so that Keras does not track it.
         rate: That one's learning rate: a number, or a schedule.

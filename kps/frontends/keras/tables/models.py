@@ -85,7 +85,7 @@ def _refuse_to_fit(model: Any, callbacks: list[Any]) -> None:
 
 
 def _await_last_step(model: Any) -> None:
-    """JAX runs a step in the background, and reports its error only when a result is read."""
+    """Reads a result, since JAX reports the error of a step in the background only then."""
     for variable in [*filter(links.table_of, model.weights), *model.metrics_variables[:1]]:
         variable.numpy()
 

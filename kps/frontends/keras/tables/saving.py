@@ -31,7 +31,7 @@ def install() -> None:
 
 
 def without_rows() -> contextlib.AbstractContextManager[None]:
-    """For a checkpoint, whose rows the servers write and read."""
+    """Keeps the rows out of a checkpoint's file, since the servers write and read those."""
     return hooks.replaced(_thread, "skips_rows", True)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 _PATIENCE_SECONDS = 2.0
 
 
-class Landmark:
+class MachineMarker:
     """An abstract Unix socket whose name says what the job calls this machine.
 
     Args:

@@ -21,7 +21,7 @@ PATIENCE_SECONDS = 0.3
 
 
 class Sign(NamedTuple):
-    """What the name of a desk's abstract Unix socket says."""
+    """What the name of a status server's abstract Unix socket says."""
 
     name: str
     cluster: str
@@ -35,7 +35,7 @@ def signs() -> list[Sign]:
     return sorted((Sign(name, job, int(port)) for name, job, port in found), key=lambda s: s.port)
 
 
-class Desk:
+class StatusServer:
     """
     Args:
         proof: What a question must carry, or "".
@@ -43,7 +43,7 @@ class Desk:
 
     Attributes:
         sockets: Set once no other thread reads the control port, if that is to stay open.
-        last_word: What the followers are told when the desk closes.
+        last_word: What the followers are told when the server closes.
     """
 
     def __init__(self, cluster: Cluster, proof: str, picture: Callable[[], str]) -> None:
