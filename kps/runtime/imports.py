@@ -18,7 +18,7 @@ def follow(library: str, hooks: str) -> None:
 
 def once_imported(library: str, purpose: str, action: Callable[[], object]) -> None:
     """Calls `action` now or when `library` has been imported. It replaces one of that purpose."""
-    if library in sys.modules:
+    if sys.modules.get(library):
         action()
         return
     _finder.actions.setdefault(library, {})[purpose] = action

@@ -3,7 +3,9 @@
 import ast
 import contextlib
 import functools
+import inspect
 import re
+import sys
 import threading
 from pathlib import Path
 from unittest import mock
@@ -269,6 +271,31 @@ def test_each_private_name_is_tested_here_and_named_nowhere_else():
         if file.name != "internals.py" and is_private(node, {each.name for each in known.values()})
     ]
     assert len(files) > 20 and not found
+
+
+def test_each_patch_of_keras_is_listed():
+    kps.layers.ShardedEmbedding(3, 2)
+    saved_in_memory(mlp(0))
+    modules = [module for name, module in sys.modules.items() if name.startswith("keras.src")]
+    classes = {each for m in modules for each in vars(m).values() if isinstance(each, type)}
+    functions = (
+        (name, value.fget if isinstance(value, property) else value)
+        for owner in (*modules, *classes)
+        for name, value in vars(owner).items()
+    )
+    patched = {
+        name
+        for name, function in functions
+        if inspect.isfunction(function) and "/kps/frontends/" in function.__code__.co_filename
+    }
+    page = (ROOT / "kps" / "frontends" / "README.md").read_text().split("\n## ")[1]
+    assert {"fit", "__new__", "mean", "export"} <= patched <= set(re.findall(r"(\w+)`", page))
+
+
+def test_nothing_scans_the_heap_or_follows_frames():
+    files = [path for top in ("kps", "ops", "callbacks") for path in (ROOT / top).rglob("*.py")]
+    forbidden = re.compile(r"gc\.get_|settrace|setprofile|f_back|_getframe|inspect\.stack")
+    assert len(files) > 200 and [p.name for p in files if forbidden.search(p.read_text())] == []
 
 
 def is_private(node, names):
