@@ -1,7 +1,7 @@
 """What a front end provides, so that the rules of `fit` need no framework."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
@@ -197,9 +197,10 @@ class Trainer(Protocol):
 
     def reset_metrics(self) -> None: ...
 
-    def epoch(self, done: int | None) -> Calls:
+    def epoch(self, done: int | None, after_skipping: Callable[[], None]) -> Calls:
         """Gives the calls that follow `done` batches, or no call if that is None.
 
+        It calls `after_skipping` once it has read and dropped the last of those batches.
         A step that finds no batch raises StopIteration, which ends the `with` block.
         """
 

@@ -141,7 +141,8 @@ class Job:
         """Called before each eager collective, and when the script ends with no exception."""
         if (end := self.abandoned_fit) and not self.forked:
             self.abandoned_fit = None
-            end()
+            if not self.failure_raised:
+                end()
 
     def settle(self) -> None:
         """Waits for the steps that a framework is running in the background."""

@@ -25,7 +25,6 @@ _NAMES = {
     Phase.FIT_END: "the end of fit",
     Phase.EVALUATE: "the start of evaluate",
     Phase.EVALUATED: "the end of evaluate",
-    Phase.ABANDONED: "the end of a fit that has raised an exception",
 }
 _MODEL, _OPTIMIZERS = ("weights", "statistics"), ("optimizer", "accumulators", "outer state")
 
@@ -74,8 +73,8 @@ def barrier(phase: Phase, report: T, absence: Absence = Absence.FORBID) -> dict[
     Only validation may be skipped. A worker that skips it waits for the rest to catch up.
     """
     while True:
-        phases, reports = _meet(phase, report, absence)
-        if origins := _ranks_at(Phase.ABANDONED, phases):
+        phases, reports = _meet(_NAMES[phase], phase, report, absence)
+        if origins := _origins(phases, reports):
             raise exceptions.relayed(reports[origins[0]], origins[0])
         if set(phases.values()) not in ({phase}, {Phase.VALIDATED, Phase.EPOCH_END}):
             where = "".join(f"\n  rank {rank}: {_NAMES[at]}" for rank, at in phases.items())
@@ -87,16 +86,14 @@ def barrier(phase: Phase, report: T, absence: Absence = Absence.FORBID) -> dict[
             return {rank: reports[rank] for rank in _ranks_at(phase, phases)}
 
 
-def abandon(raised: exceptions.Raised, saved: Saved) -> None:
-    """Waits until every worker has left a fit that has raised an exception here.
+def abandon(raised: exceptions.Raised, saved: Saved, absence: Absence) -> None:
+    """Waits until every worker has left a `fit` or `evaluate` that has raised an exception here.
 
-    A worker that is still in that fit has its step cancelled. It raises the exception at its next
-    `barrier`, and then receives `saved` in `FitProtocol.abandon`.
+    A worker that is still in that call raises the exception at its next `barrier`, and then
+    receives `saved`.
     """
-    while True:
-        phases, _ = _meet(Phase.ABANDONED, raised, Absence.CANCEL)
-        if len(origins := _ranks_at(Phase.ABANDONED, phases)) == len(phases):
-            return
+    title = f"its next kps call, since it alone has caught {raised.name} from fit or evaluate"
+    while origins := _origins(*_meet(title, Phase.ABANDONED, raised, absence)):
         objects.broadcast_object(saved, origins[0])
 
 
@@ -130,7 +127,14 @@ def start_epoch(state: State, root: int, own: Plan) -> list[Plan]:
         sync.part_seeds(state.replica, seeds)
         views = zip(*(plan.data for plan in plans.values()), strict=False)
         same = any(view[0] and view.count(view[0]) == len(view) for view in views)
-        if same and len(plans) > 1 and session.rank() == 0:
+        generation = session.current().generation  # After a change, the data is yet to be cut anew.
+        if (
+            same
+            and len(plans) > 1
+            and session.rank() == 0
+            and generation
+            and generation.number == 1
+        ):
             logger.warning(
                 "All %d workers read the same data, so each epoch repeats it that many times. "
                 "Give each worker its part with kps.shard(data).",
@@ -189,8 +193,25 @@ def average(state: State, batches: int, share: float = 1) -> None:
     sync.average(state.only("accumulators").variables(), share)
 
 
-def _meet(phase: Phase, report: Any, absence: Absence) -> tuple[dict[int, Phase], dict[int, Any]]:
-    arrivals = objects.end_round(_NAMES[phase], (int(phase), report), absence)
+def _origins(phases: dict[int, Phase], reports: dict[int, Any]) -> list[int]:
+    """Returns the ranks that have caught an exception, unless all or none have."""
+    if len(origins := _ranks_at(Phase.ABANDONED, phases)) == len(phases):
+        return []
+    for raised in (reports[rank] for rank in origins if not reports[rank].can_be_relayed):
+        raise session.current().fail(
+            MismatchError(
+                f"{raised.task} has caught {raised.name} from fit or evaluate, which other workers "
+                "are still in and cannot be taken out of.\n  Raise it on every worker, or let it "
+                "end the script."
+            )
+        )
+    return origins
+
+
+def _meet(
+    title: str, phase: Phase, report: Any, absence: Absence
+) -> tuple[dict[int, Phase], dict[int, Any]]:
+    arrivals = objects.end_round(title, (int(phase), report), absence)
     phases = {rank: Phase(at) for rank, (at, _) in arrivals.items()}
     return phases, {rank: theirs for rank, (_, theirs) in arrivals.items()}
 

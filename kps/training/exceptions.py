@@ -17,36 +17,45 @@ class Raised(NamedTuple):
 
     Attributes:
         classes: The full names of its class and of that class's bases.
+        can_be_relayed: Whether workers that are still in the call may raise it too, and go on.
     """
 
     task: str
     classes: list[str]
     text: str
+    can_be_relayed: bool
+
+    @property
+    def name(self) -> str:
+        return self.classes[0].rpartition(".")[2]
 
 
 class Relayed(Exception):
-    """Marks an exception that was first raised on the worker of the rank `origin`."""
+    """Marks an exception that was first raised on the worker of the rank `origin`.
+
+    That is negative on a newcomer, which replays an exception that the job is long past.
+    """
 
     origin: int
 
 
-def describe(error: Exception) -> Raised:
+def describe(error: BaseException, can_be_relayed: bool) -> Raised:
     classes = list(map(_full_name, type(error).__mro__))
-    return Raised(session.current().name, classes, str(error)[:_MOST_CHARACTERS])
+    return Raised(session.current().name, classes, str(error)[:_MOST_CHARACTERS], can_be_relayed)
 
 
-def relayed(raised: Raised, origin: int = 0) -> Exception:
+def relayed(raised: Raised, origin: int = -1) -> Exception:
     """Returns an exception with that text, of the nearest class that this process knows."""
     known = {_full_name(kind): kind for kind in _with_subclasses(Exception)}
     kind = next(known[name] for name in raised.classes if name in known)
     # The class's own constructor may need arguments that have not travelled.
     plain = {"__init__": BaseException.__init__, "__str__": BaseException.__str__}
     bases = (Relayed,) if kind is Exception else (kind, Relayed)
-    error: Relayed = type(kind.__name__, bases, plain | {"__module__": kind.__module__})(
-        raised.text
-    )
+    error: Relayed = type(
+        kind.__name__, bases, plain | {"__module__": kind.__module__, "message": raised.text}
+    )(raised.text)
     error.origin = origin
-    error.add_note(f"This was raised in fit on {raised.task}, whose script has caught it.")
+    error.add_note(f"This was raised on {raised.task}, whose script has caught it.")
     return error
 
 

@@ -24,7 +24,7 @@ def fit(trainer: Trainer, hooks: Hooks, protocol: FitProtocol, epochs: range) ->
             trainer.reset_metrics()
             protocol.begin_epoch(epoch)
             hooks.on_epoch_begin(epoch)
-            with trainer.epoch(done=protocol.start_epoch()) as calls:
+            with trainer.epoch(protocol.start_epoch(), protocol.after_skipping) as calls:
                 for call in calls:
                     protocol.begin_step()
                     hooks.on_train_batch_begin(call.first)

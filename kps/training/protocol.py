@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from kps.checkpoint.backup import Backup, Resumption
-from kps.collectives import objects
 from kps.elastic.preemption import UNSAVED, Preemption, ShutdownRequest
 from kps.elastic.recovery import Recovery
 from kps.engine.library import Absence
@@ -20,7 +19,7 @@ from kps.replica.mode import Mode
 from kps.replica.state import Kind, Saved, state_of
 from kps.runtime import encoding, session
 from kps.runtime.replay import ReplayLog
-from kps.training import boundaries, exceptions, summary
+from kps.training import abandoning, boundaries, exceptions, summary
 from kps.training.boundaries import Plan, Trained
 
 T = TypeVar("T")
@@ -178,9 +177,13 @@ class FitProtocol:
         self._batches = (first or 0) - (first or 0) % self._trainer.steps_per_call
         return first
 
+    def after_skipping(self) -> None:
+        """Sets the seeds of a mid-epoch checkpoint again, since reading the data may have drawn."""
+        seeds, self._first_seeds = self._first_seeds, {}
+        self._state.load(seeds)
+
     def begin_step(self) -> None:
         self._move(Phase.STEP, self._batches)
-        self._take_first_seeds()
         if self._backup:
             self._backup.check()
 
@@ -237,7 +240,6 @@ class FitProtocol:
 
     def finish_training(self, last_logs: Logs) -> Logs:
         """Waits for the other workers' last batches, and returns the epoch's training logs."""
-        self._take_first_seeds()
         if self._resumed_logs is not None:  # This worker had no batch left after the checkpoint.
             last_logs, self._resumed_logs = self._resumed_logs or self._trainer.results(), None
 
@@ -265,7 +267,7 @@ class FitProtocol:
 
         self.replica.finish_update()
         reports, logs = self.together(Phase.TRAINED, finish) or ([], None)
-        self._in_epoch, self._logs = False, logs or self._logs
+        self._in_epoch, self._logs, self._first_seeds = False, logs or self._logs, {}
         self._summary.pause()
         self._summary.add_late_steps(self._mode.end_epoch())
         self.replica.stop = any(theirs.stop for theirs in reports)
@@ -334,27 +336,18 @@ class FitProtocol:
             raise exceptions.relayed(raised)
 
     def abandon(self, error: Exception) -> None:
-        """Completes the model after an exception, and prepares for a script that catches it.
-
-        The other workers hear of the exception only at this script's next kps call. Until then it
-        may still end the script, and with that the job.
-        """
-        job, recovery, final = self._job, self._recovery, self._state.only(Kind.TRAINED, "layout")
+        """Completes the model after an exception, and prepares for a script that catches it."""
+        job, recovery = self._job, self._recovery
         if job.alone or job.failure_raised or not self._is_open:
             return
         with contextlib.suppress(Exception):  # The script is to see its own error, and no other.
-            if isinstance(error, exceptions.Relayed):
-                final.load(objects.broadcast_object(None, error.origin))
-            elif self._in_epoch:
+            if self._in_epoch and not isinstance(error, exceptions.Relayed):
                 self.replica.finish_update()
                 self._settle_mode(stops=True)
             self._mode.end_epoch()
-            raised, saved = exceptions.describe(error), final.save()
+            raised, saved, action = abandoning.in_training(self._state, error)
 
             def end() -> None:
-                if job.failure_raised:
-                    return
-                action = functools.partial(boundaries.abandon, raised, saved)
                 self.together(Phase.ABANDONED, action, epoch=_AFTER)
                 if recovery:
                     recovery.end(raised, saved)
@@ -390,12 +383,6 @@ class FitProtocol:
     def _rejoin(self) -> None:
         self._trainer.rejoin()
         self._callbacks.take_over()
-
-    def _take_first_seeds(self) -> None:
-        """Sets the seeds of a mid-epoch checkpoint again, since opening the data may have drawn."""
-        if seeds := self._first_seeds:
-            self._first_seeds = {}
-            self._state.load(seeds)
 
     def _settle_mode(self, stops: bool) -> None:
         per_host = self._state.only(Kind.PER_HOST).variables()

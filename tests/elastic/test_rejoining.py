@@ -278,6 +278,16 @@ def test_script_that_catches_an_exception_from_fit_goes_on_also_on_a_newcomer(si
     assert (caught["text"], caught["seen"]) == ("That is enough.", [3, 2])
 
 
+def test_shards_are_not_taken_for_the_same_data_after_rank_zero_has_returned(site):
+    options = {"fits": 2, "epochs": 1}
+    own = {"worker 0": {"dies_after": 0}}
+    job = Job(site, 2, 2, options=options, own=own, script=["many_fits"])
+    job["worker 0"].wait()
+    job.start("worker 0")
+    job.ends_alike()
+    assert "same data" not in job["worker 1"].output
+
+
 def test_newcomer_has_the_weights_of_each_earlier_fit(site, endless):
     options = endless | {"fits": 4, "width": 8000}
     job = Job(site, 2, 1, options=options, script=["many_fits"])

@@ -82,7 +82,8 @@ class Model:
     def build(self):
         return ([str(self._data[:1])],)
 
-    def epoch(self, done):
+    def epoch(self, done, after_skipping):
+        after_skipping()
         numbers = () if done is None else range(done, len(self._data))
         return contextlib.nullcontext(Call(i, i, iter([self._data[i]])) for i in numbers)
 

@@ -231,21 +231,26 @@ if BACKEND == "torch":
         assert_same_bits([*resumed, pool.run(lambda: train("straight", 2))[0]])
 
 
-@pytest.mark.parametrize("save_freq", ["epoch", 2])
-def test_resumed_run_with_dropout_equals_an_undisturbed_one(pool, tmp_path, save_freq):
+@pytest.mark.parametrize(
+    ("save_freq", "updates", "fewer"), [("epoch", 4, 4), (2, 6, 4), (4, 5, 0)], ids=str
+)
+def test_resumed_run_with_dropout_equals_an_undisturbed_one(
+    pool, tmp_path, save_freq, updates, fewer
+):
     def run(stops, folder, seed):
         def stop(batch, logs):
-            if stops and int(model.optimizer.iterations) == (4 if save_freq == "epoch" else 6):
+            if stops and int(model.optimizer.iterations) == updates:
                 raise InterruptedError
 
         keras.utils.set_random_seed(seed)
-        model = keras.Sequential([keras.Input((6,)), layers.Dropout(0.5), layers.Dense(1)])
+        noise = [] if BACKEND == "jax" else [layers.Lambda(lambda x: x + keras.random.normal((6,)))]
+        model = keras.Sequential([keras.Input((6,)), *noise, layers.Dropout(0.5), layers.Dense(1)])
         model.compile(kps.DistributedOptimizer(keras.optimizers.SGD(0.1)), "mse", run_eagerly=True)
         callbacks = [
             kps.callbacks.BackupAndRestore(tmp_path / folder, save_freq),
             keras.callbacks.LambdaCallback(on_train_batch_begin=stop),
         ]
-        x, y = data(16 - 4 * kps.rank(), seed=kps.rank())  # So the workers draw unequally often.
+        x, y = data(16 - fewer * kps.rank(), seed=kps.rank())  # They may draw unequally often.
         model.fit(x, y, batch_size=4, epochs=3, shuffle=False, callbacks=callbacks, verbose=0)
         return model.get_weights()
 

@@ -24,9 +24,9 @@ class Directed(Model):
         cuts = range(0, len(own), size := options.get("batch", elastic.BATCH))
         return [(x[own[i : i + size]], y[own[i : i + size]]) for i in cuts]
 
-    def epoch(self, done):
+    def epoch(self, *arguments):
         self._data = self.start_of_epoch()
-        return super().epoch(done)
+        return super().epoch(*arguments)
 
     def on_train_batch_begin(self, number):
         elastic.act(options, "step", self.updates())

@@ -3,6 +3,8 @@
 import ctypes
 import gc
 import json
+import os
+import signal
 import sys
 from pathlib import Path
 
@@ -27,6 +29,8 @@ for number in range(options["fits"]):
         model = elastic.build(options)
         gc.collect()
     fit(1)
+    if number == options.get("dies_after"):
+        os.kill(os.getpid(), signal.SIGKILL)
     if "room" in options:
         merged = [kps.callbacks.MetricAverageCallback()]
         elastic.say("evaluated", loss=model.evaluate(*data, callbacks=merged, verbose=0))

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -67,7 +67,7 @@ class Feed:
 
     def peek(self) -> Any:
         """Returns the first batch of the next epoch, or None. That epoch still has it."""
-        self._peeked = calls = self._calls(0)
+        self._peeked = calls = self._calls(0, lambda: None)
         if not (call := next(calls, None)):
             return None
         batch = next(rest := self._runner.singles(call.batches), None)
@@ -76,9 +76,11 @@ class Feed:
         return batch
 
     @contextlib.contextmanager
-    def epoch(self, done: int | None = 0) -> Iterator[Iterator[Call]]:
+    def epoch(
+        self, done: int | None = 0, after_skipping: Callable[[], None] = lambda: None
+    ) -> Iterator[Iterator[Call]]:
         """Gives the calls that follow `done` batches, or no call if that is None."""
-        calls, self._peeked = self._peeked or self._calls(done), None
+        calls, self._peeked = self._peeked or self._calls(done, after_skipping), None
         self._runner.find_variables_again()
         with self._source.catch_stop_iteration():
             yield calls
@@ -106,15 +108,17 @@ class Feed:
 
         return dict(self._data) if follows_membership(self.x) else None
 
-    def _calls(self, done: int | None) -> Iterator[Call]:
+    def _calls(self, done: int | None, after_skipping: Callable[[], None]) -> Iterator[Call]:
         if done is None:
             return
         # Older versions of Keras give a call one number, and newer ones its first and its last.
         for *numbers, given in self._source:
             call = Call(numbers[0], numbers[-1], self._runner.open(given))
-            is_done = call.first + self._source.steps_per_execution <= done
-            if not (is_done and list(self._runner.singles(call.batches))):
+            calls_to_skip = (done - call.first) // self._source.steps_per_execution
+            if calls_to_skip < 1 or not list(self._runner.singles(call.batches)):
                 yield call
+            elif calls_to_skip == 1:
+                after_skipping()
 
 
 def _zeros_like(leaf: Any) -> Any:

@@ -21,7 +21,7 @@ from kps.frontends.keras.run import Run, loop_callbacks
 from kps.frontends.keras.trainer import KerasTrainer, refuse_misfits
 from kps.replica.interface import Logs
 from kps.runtime import session
-from kps.training import loop
+from kps.training import abandoning, loop
 from kps.training.protocol import FitProtocol
 
 
@@ -29,7 +29,7 @@ def fit(plain: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     found = loop_callbacks(_arguments(_fit, model, args, kwargs).get("callbacks"))
     acts_alone = any(each.acts_alone for each in found) and session.role() == "worker"
     if model.compiled and ((found and session.has_peers()) or acts_alone):
-        with missing_weights.readable(replica_of(model)):
+        with abandoning.elsewhere(), missing_weights.readable(replica_of(model)):
             return _fit(model, *args, **kwargs)
     refuse_local_mode(model)
     return plain(model, *args, **kwargs)
@@ -44,7 +44,7 @@ def evaluate(plain: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     elif (
         session.has_peers() and model.compiled and (found := loop_callbacks(given.get("callbacks")))
     ):
-        with contextlib.ExitStack() as stack:
+        with abandoning.elsewhere(), contextlib.ExitStack() as stack:
             if any(each.merges_metrics for each in found):
                 stack.enter_context(missing_weights.readable(replica_of(model)))
             logs = _evaluate(model, *args, **kwargs)

@@ -207,6 +207,12 @@ def in_scopes(found: dict[str, Any]) -> Iterator[None]:
         state |= before
 
 
+def global_seeds() -> list[Any]:
+    """Returns the state that `keras.random` draws from when it is given no seed, once it has."""
+    generator = _thread_state().get("global_seed_generator")
+    return [generator.state] if generator and generator.state.value is not None else []
+
+
 def _thread_state() -> Any:
     return vars(_imported("backend.common.global_state", "GLOBAL_STATE_TRACKER"))
 

@@ -164,7 +164,8 @@ class KerasReplica:
         return list(self.model.metrics_variables)
 
     def seeds(self) -> list[Any]:
-        return [v for v in self.model.variables if v.name == SEED_STATE] + native.seeds()
+        own = [variable for variable in self.model.variables if variable.name == SEED_STATE]
+        return own + native.seeds() + internals.global_seeds()
 
     def updates(self) -> int:
         return sum(int(internals.batches_applied(innermost(o)).numpy()) for o in self.optimizers())

@@ -96,11 +96,13 @@ class KerasTrainer:
         return datasets.identity_of(batch), datasets.identity_of(self._feed.x)
 
     @contextlib.contextmanager
-    def epoch(self, done: int | None) -> Iterator[Iterator[Call]]:
+    def epoch(
+        self, done: int | None, after_skipping: Callable[[], None]
+    ) -> Iterator[Iterator[Call]]:
         if self._feed.follow_membership():
             self._callbacks.set_params({**self._callbacks.params, "steps": self._feed.length})
         native.set_training(self._model, True)
-        with self._feed.epoch(done) as calls:
+        with self._feed.epoch(done, after_skipping) as calls:
             yield calls
         native.set_training(self._model, False)
 
