@@ -17,9 +17,9 @@ from kps.training import boundaries, exceptions
 from kps.training.exceptions import Raised, Relayed
 
 _ACCUMULATED = (
-    "An exception has ended fit between two updates, and the workers have accumulated the gradients "
-    "of different numbers of batches, so training cannot go on.\n  Raise it on every worker after "
-    "the same batch, or at the end of an epoch."
+    "An exception has ended fit between two updates, and the workers have accumulated gradients "
+    "from different numbers of batches, so training cannot go on.\n  Raise it on every worker "
+    "after the same batch, or at the end of an epoch."
 )
 
 

@@ -5,6 +5,7 @@ tests/keras_jobs/test_internals.py states what kps assumes about each.
 
 import contextlib
 import importlib
+import random
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -207,10 +208,13 @@ def in_scopes(found: dict[str, Any]) -> Iterator[None]:
         state |= before
 
 
-def global_seeds() -> list[Any]:
-    """Returns the state that `keras.random` draws from when it is given no seed, once it has."""
-    generator = _thread_state().get("global_seed_generator")
-    return [generator.state] if generator and generator.state.value is not None else []
+def global_seed() -> Any:
+    """Returns the variable that `keras.random` draws from when it is given no seed."""
+    if not _thread_state().get(key := "global_seed_generator"):
+        before = random.getstate()  # Keras takes the seed from there, which scripts would notice.
+        _thread_state()[key] = keras.random.SeedGenerator()
+        random.setstate(before)
+    return _thread_state()[key].state
 
 
 def _thread_state() -> Any:

@@ -165,7 +165,7 @@ class KerasReplica:
 
     def seeds(self) -> list[Any]:
         own = [variable for variable in self.model.variables if variable.name == SEED_STATE]
-        return own + native.seeds() + internals.global_seeds()
+        return [*own, *native.seeds(), internals.global_seed()]
 
     def updates(self) -> int:
         return sum(int(internals.batches_applied(innermost(o)).numpy()) for o in self.optimizers())
