@@ -242,6 +242,7 @@ def test_resumed_run_with_dropout_equals_an_undisturbed_one(
             if stops and int(model.optimizer.iterations) == updates:
                 raise InterruptedError
 
+        models.reset()
         keras.utils.set_random_seed(seed)
         noise = [] if BACKEND == "jax" else [layers.Lambda(lambda x: x + keras.random.normal((6,)))]
         model = keras.Sequential([keras.Input((6,)), *noise, layers.Dropout(0.5), layers.Dense(1)])

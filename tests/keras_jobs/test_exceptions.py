@@ -42,8 +42,9 @@ def test_evaluate_raises_on_all(pool):
         model, own = compiled(side), side.shard(data(32))
         options = {"batch_size": side.batch, "verbose": 0}
         failing = side.callbacks(*raising("on_test_batch_end", 1, rank=side.rank))
-        with pytest.raises(InterruptedError):
-            model.evaluate(*own, callbacks=failing, **options)
+        if isinstance(side, Together):  # On JAX, plain Keras would lose the weights here.
+            with pytest.raises(InterruptedError):
+                model.evaluate(*own, callbacks=failing, **options)
         return [model.evaluate(*own, callbacks=side.callbacks(), **options)]
 
     check_like_one_process(pool, train)
