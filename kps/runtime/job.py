@@ -1,6 +1,7 @@
 """One process's membership of a job, from joining to leaving."""
 
 import contextlib
+import ctypes
 import dataclasses
 import itertools
 import json
@@ -288,6 +289,8 @@ class Job:
                 fresh.inherit(last)
             self._engine = fresh
             self._adopt(formed)
+        # Or glibc would keep the pages of each closed engine, scattered among its arenas.
+        getattr(ctypes.CDLL(None), "malloc_trim", bool)(0)
         disturbed = False
         while not self.engine.reaches(State.RUNNING, 0.05):
             if not disturbed and (disturbed := self.presence.watch(Membership.is_disturbed, 0)):
