@@ -20,6 +20,7 @@ import kps
 from kps.frontends import hooks
 from kps.frontends.keras import internals
 from kps.frontends.keras.in_memory import saved_in_memory
+from kps.frontends.keras.layer_state import lookup_of
 from kps.frontends.optional import tf
 
 pytestmark = pytest.mark.core
@@ -41,7 +42,7 @@ def test_what_the_loop_takes_from_the_model():
     model.compile("sgd", "mse", metrics=["mae"], run_eagerly=True)
     internals.symbolic_build(model)(data_batch=(X, Y))
     logs = internals.plain_logs(model.test_on_batch(X, Y, return_dict=True))
-    assert internals.plain_logs(internals.epoch_results(model)(dict.fromkeys(logs))) == logs
+    assert internals.results_of(model, dict.fromkeys(logs)) == logs
     assert internals.results_of(model, {"own": {"inner": ready}}) == {"inner": 1.0}
     assert internals.metrics_in_order(model)({"mae": 2, "loss": 1}) == [1, 2]
     assert internals.initial_epoch(model) is None
@@ -60,8 +61,6 @@ def test_function_is_made_from_the_step():
     model.compile("sgd", "mse", run_eagerly=True)
     function = internals.make_function(model)(lambda batch: {"rows": tf.shape(batch)[0]})
     assert int(function(iter([X]))["rows"]) == 8 and internals.is_keras_function(function)
-    model.make_train_function()
-    assert not internals.is_keras_function(model.train_function)
 
 
 def test_loss_is_the_sum_of_its_listed_terms_and_the_added_ones():
@@ -126,7 +125,7 @@ def test_loop_of_the_other_back_ends():
     model, threads = mlp(0), []
     model.compile("sgd", "mse", jit_compile=False)
     source = internals.EpochIterator(x=X, y=Y, batch_size=5)
-    assert [len(batch[0]) for batch in internals.all_batches(source)()] == [5, 3]
+    assert [len(batch[0]) for batch in internals.numpy_batches(source.data_adapter)()] == [5, 3]
 
     class Spy(keras.callbacks.Callback):
         async_safe = True
@@ -179,14 +178,15 @@ def test_normalisation_layers():
         layer(X, training=True)
     assert layer.moving_mean.numpy().tolist() == [5] * 6
     (layer := keras.layers.Normalization()).build(X.shape)
-    assert list(internals.broadcast_shape(layer)) == [1, 6]
+    layer.adapt_mean.assign(np.arange(6))
+    assert keras.ops.convert_to_numpy(layer.mean).tolist() == [list(range(6))]
 
 
 def test_lookup_tables():
-    assert internals.has_given_vocabulary(keras.layers.StringLookup(vocabulary=["a"]))
+    assert not hasattr(keras.layers.StringLookup(vocabulary=["a"]), "token_counts")
     words = keras.layers.TextVectorization()
-    lookup = internals.inner_lookup(words)
-    assert not internals.has_given_vocabulary(lookup)
+    lookup = lookup_of(words)
+    assert lookup.token_counts.size() == 0
     lookup.lookup_table = internals.table_from_tokens(lookup)(tf.constant(["b", "a"]))
     internals.record_vocabulary_size(lookup)()
     assert words(["a b c"]).numpy().tolist() == [[3, 2, 1]] and words.vocabulary_size() == 4

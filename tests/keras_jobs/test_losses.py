@@ -1,5 +1,7 @@
 """The update and the logged loss on unequal batches, against one process on the joined ones."""
 
+from unittest import mock
+
 import keras
 import numpy as np
 import pytest
@@ -335,10 +337,14 @@ def test_gradients_that_pass_between_workers_are_weighed_before_that(pool):
     check(pool, train, tolerance=1e-4)
 
 
-def test_train_on_batch_with_no_callback(pool):
+@pytest.mark.parametrize("made_before_init", [False, True])
+def test_train_on_batch_with_no_callback(pool, made_before_init):
     def train(side):
         model = tagger(0, mask_zero=True)
         model.compile(side.wrap(keras.optimizers.SGD(0.1)), IGNORING)
+        if made_before_init:
+            with mock.patch("kps.runtime.session.has_peers", return_value=False):
+                model.make_train_function()
         for batch in parts.own_batches(side, PADDED).batches:
             model.train_on_batch(*batch)
         return dict(enumerate(model.get_weights()))

@@ -8,7 +8,6 @@ import numpy as np
 
 from kps.collectives import objects
 from kps.errors import ConfigError, MismatchError
-from kps.frontends.keras import internals
 from kps.frontends.keras.layer_state import LOOKUPS, lookup_of, pack_tokens, unpack_tokens
 from kps.frontends.optional import is_tf, tf
 from kps.runtime import encoding
@@ -134,7 +133,7 @@ def _discretization(layer: Any, data: Any) -> None:
 
 def _vocabulary(layer: Any, data: Any) -> None:
     lookup = lookup_of(layer)
-    if internals.has_given_vocabulary(lookup):
+    if not hasattr(lookup, "token_counts"):
         raise ConfigError(f"{layer.name} was given a vocabulary, so it cannot adapt.")
     tables = [lookup.token_counts]
     if weighs := lookup.output_mode == "tf_idf":

@@ -24,7 +24,7 @@ class KerasEvaluator:
         self.epoch, self.reset_metrics = feed.epoch, run.model.reset_metrics
         feed.follow_membership()
         native.set_training(self._model, False)
-        step.make_test_function(self._model)
+        self._model.make_test_function()
         self._model.stop_evaluating = False
 
     @property
@@ -32,11 +32,11 @@ class KerasEvaluator:
         return bool(self._model.stop_evaluating)
 
     def build(self) -> None:
-        step.make_test_function(self._model)
+        self._model.make_test_function()
         self._run.build_from_first_batch(self._feed)
 
     def run(self, batches: Iterator[Any]) -> Logs:
-        step.make_test_function(self._model)  # A callback may have compiled again.
+        self._model.make_test_function()  # A callback may have compiled again.
         function, count = self._model.test_function, self._model.steps_per_execution
         if (log := step.log(function)) and not self._batches:
             log.restart()

@@ -59,8 +59,7 @@ class Feed:
         """Returns zeros like another worker's batch, if this one has none. All workers call it."""
         if not any(survey("the question of who has no batch", self.length == 0).values()):
             return None
-        given = iter(internals.all_batches(self._source)())
-        batch = next(self._runner.singles(self._runner.open(given)), None)
+        batch = next(iter(internals.numpy_batches(self._source.data_adapter)()), None)
         own = batch and keras.tree.map_structure(_zeros_like, batch)
         found = [each for each in survey("an example of a batch", own).values() if each is not None]
         return found[0] if found and batch is None else None

@@ -91,24 +91,18 @@ def _imported(module: str, name: str) -> Any:
         raise changed(f"it has no module keras.src.{module}") from None
 
 
-def _on(backend: str, owner: Any) -> Any:
-    return owner if backend == BACKEND else None
-
-
 _Model, _Optimizer = keras.Model, keras.optimizers.Optimizer
 _Scaler, _Lookup = keras.optimizers.LossScaleOptimizer, keras.layers.StringLookup
 
 # Fit and evaluate.
 EpochIterator = _imported(f"backend.{BACKEND}.trainer", _BACKENDS[BACKEND][1])
-make_function = Private("_make_function", _on("tensorflow", _Model))
+make_function = Private("_make_function", _Model if BACKEND == "tensorflow" else None)
 symbolic_build = Private(f"{'' if BACKEND == 'torch' else '_maybe'}_symbolic_build", _Model)
-epoch_results = Private("_get_metrics_result_or_logs", _Model)
 initial_epoch = Private("_initial_epoch")
 metrics_in_order = Private("_flatten_metrics_in_order", _Model)
 split_validation = _imported("trainers.data_adapters.array_slicing", "train_validation_split")
 plain_logs = _imported("utils.python_utils", "pythonify_logs")
 dataset = Private("_distributed_dataset")
-all_batches = Private("_get_iterator", EpochIterator)
 async_train, async_test = Private("_async_train"), Private("_async_test")
 
 # The objects through which Keras reads its data.
@@ -151,9 +145,6 @@ scaled_apply = Private("_common_apply", _Scaler)
 is_symbolic = _imported("backend.common.symbolic_scope", "in_symbolic_scope")
 flatten_layers = Private("_flatten_layers", keras.Layer)
 moments = Private("_moments", keras.layers.BatchNormalization)
-broadcast_shape = Private("_broadcast_shape")
-inner_lookup = Private("_lookup_layer")
-has_given_vocabulary = Private("_has_input_vocabulary")
 table_from_tokens = Private("_lookup_table_from_tokens", _Lookup)
 record_vocabulary_size = Private("_record_vocabulary_size", _Lookup)
 
@@ -180,7 +171,9 @@ def layers_of(layer: Any) -> list[Any]:
 
 def results_of(model: Any, logs: dict[str, Any]) -> dict[str, Any]:
     """Returns what Keras logs for an epoch whose last step has returned `logs`."""
-    return dict(plain_logs(epoch_results(model)(logs)))
+    results = model.get_metrics_result()
+    is_of_metrics = isinstance(logs, dict) and logs.keys() == results.keys()
+    return dict(plain_logs(results if is_of_metrics else logs))
 
 
 def is_keras_function(function: Any) -> bool:

@@ -44,12 +44,12 @@ def install() -> None:
 
     def live(name: str) -> property:
         def get(layer: Any) -> Any:
-            variable = vars(layer).get(f"adapt_{name}")
-            if variable is None and name not in vars(layer):
+            if name not in vars(layer):
                 raise AttributeError(name)
-            if variable is None:
-                return vars(layer)[name]
-            shaped = keras.ops.reshape(variable, internals.broadcast_shape(layer))
+            constant, variable = vars(layer)[name], vars(layer).get(f"adapt_{name}")
+            if variable is None or constant is None:
+                return constant
+            shaped = keras.ops.reshape(variable, tuple(constant.shape))
             return keras.ops.cast(shaped, layer.compute_dtype)
 
         return property(get, lambda layer, value: vars(layer).update({name: value}))
@@ -71,11 +71,10 @@ def pieces_of(layers: Sequence[Any]) -> dict[str, Piece]:
 
 
 def lookup_of(layer: Any) -> Any:
-    return (
-        internals.inner_lookup(layer)
-        if isinstance(layer, keras.layers.TextVectorization)
-        else layer
-    )
+    """Returns the layer that holds the vocabulary, which a `TextVectorization` has inside it."""
+    if not isinstance(layer, keras.layers.TextVectorization):
+        return layer
+    return next(x for x in internals.layers_of(layer) if isinstance(x, keras.layers.StringLookup))
 
 
 def without_inner_lookups(layers: Sequence[Any]) -> list[Any]:

@@ -11,7 +11,7 @@ import keras
 
 from kps.errors import MismatchError
 from kps.frontends import all_layers
-from kps.frontends.keras import internals, layer_state
+from kps.frontends.keras import layer_state
 from kps.runtime import session
 
 _KINDS = (*layer_state.LOOKUPS, keras.layers.Discretization, keras.layers.Normalization)
@@ -56,9 +56,14 @@ class _Statistics:
 
 def _all_adapted() -> list[Any]:
     found = (each for each in list(all_layers.by_id.values()) if isinstance(each, _KINDS))
-    # A constructor that raised has left half a layer.
-    made = {"lookup_table", internals.inner_lookup.name, "summary", "input_mean"}
-    return layer_state.without_inner_lookups([each for each in found if made & vars(each).keys()])
+    return layer_state.without_inner_lookups(list(filter(_is_whole, found)))
+
+
+def _is_whole(layer: Any) -> bool:
+    """Returns False for what a constructor that raised has left behind."""
+    held = vars(layer)
+    has_lookup = any(isinstance(value, keras.layers.StringLookup) for value in held.values())
+    return has_lookup or bool({"lookup_table", "summary", "input_mean"} & held.keys())
 
 
 def _piece(layer: Any) -> Any:

@@ -5,7 +5,10 @@ method that turns a step into a function.
 """
 
 import contextlib
+import functools
 from typing import Any
+
+import keras
 
 from kps.collectives import tensors
 from kps.errors import ConfigError
@@ -86,13 +89,25 @@ def _start_in_backward_pass(model: Any, stack: contextlib.ExitStack) -> None:
 
 
 def install() -> None:
-    def wrap(model: Any, function: Any, trains: bool) -> Step:
-        if session.has_peers() and trains and replica_of(model).distributors():
-            native.refuse_replicas(model)
-            replica_of(model).synchronize_batch_normalization()
-        return Step(model, function, trains)
+    for kind in ("train", "test"):
+        hooks.patch(keras.Model, f"make_{kind}_function", functools.partial(_make_function, kind))
 
-    native.hook_steps(wrap)
+
+def _make_function(kind: str, plain: Any, model: Any, force: bool = False) -> Any:
+    function, trains = getattr(model, f"{kind}_function"), kind == "train"
+    # One that Keras made before this process had peers lacks the hooks.
+    is_due = force or not function or internals.is_keras_function(function)
+    if not (is_due and session.has_peers()):
+        return plain(model, force)
+    if trains and replica_of(model).distributors():
+        native.refuse_replicas(model)
+        replica_of(model).synchronize_batch_normalization()
+    with contextlib.ExitStack() as stack:
+        wrap = functools.partial(Step, model, trains=trains)
+        step, hooked = native.hooked_step(model, trains, wrap, stack)
+        stack.enter_context(hooks.replaced(model, f"{kind}_step", hooked))
+        plain(model, True)
+    hooks.link(getattr(model, f"{kind}_function"), step)
 
 
 def of(function: Any) -> Step | None:
@@ -102,11 +117,6 @@ def of(function: Any) -> Step | None:
 
 def log(function: Any) -> loss_log.LossLog | None:
     return found.log if (found := of(function)) else None
-
-
-def make_test_function(model: Any) -> None:
-    is_stale = session.has_peers() and internals.is_keras_function(model.test_function)
-    model.make_test_function(force=is_stale)
 
 
 def for_tracing(model: Any, trains: bool) -> Any:

@@ -143,7 +143,7 @@ class KerasTrainer:
                 strategy.attend()
             stale |= native.check_jit(model, updates)
             # A step traced before the optimizer was wrapped would exchange nothing.
-            if stale or internals.is_keras_function(model.train_function):
+            if stale:
                 model.make_train_function(force=True)
             self._overlap = overlap.for_fit(self._replica, self._callbacks.callbacks)
         self._function, self._is_confirmed = model.train_function, False

@@ -71,8 +71,13 @@ class Native(Protocol):
     Rows: Callable[[int, int], Rows]  # Takes their number and width.
     Analysis: Any  # As in `kps.frontends.tensorflow.reductions`.
 
-    def hook_steps(self, wrap: Callable[[Any, StepFunction, bool], Any]) -> None:
-        """Has Keras make its functions from `wrap(model, step, trains).run`, and link them."""
+    def hooked_step(
+        self, model: Any, trains: bool, wrap: Any, stack: contextlib.ExitStack
+    ) -> tuple[Any, Any]:
+        """Returns what `wrap` makes of the model's `StepFunction`, and a step that calls its `run`.
+
+        Keras makes its function from that step, and `stack` is closed afterwards.
+        """
 
     def set_training(self, model: Any, training: bool) -> None:
         """Tells the layers, on a back end whose modules keep such a flag."""

@@ -130,26 +130,20 @@ class _Counter:
 counter = _Counter
 
 
-def hook_steps(wrap: Any) -> None:
-    def make(model: Any, trains: bool, stack: contextlib.ExitStack) -> Any:
-        name = "train_function" if trains else "test_function"
-        stack.callback(lambda: setattr(model, name, _committing(getattr(model, name))))
-        plain = model.train_step if trains else model.test_step
+def hooked_step(model: Any, trains: bool, wrap: Any, stack: contextlib.ExitStack) -> Any:
+    name = "train_function" if trains else "test_function"
+    stack.callback(lambda: setattr(model, name, _committing(getattr(model, name))))
+    plain = model.train_step if trains else model.test_step
 
-        def on_variables(data: Any) -> Any:
-            groups = _groups_of(model, trains)
-            logs, state = plain(_state_of(groups), data)
-            for pair in _pairs(groups, state):
-                internals.stateless_scope().add_update(pair)
-            return logs
+    def on_variables(data: Any) -> Any:
+        groups = _groups_of(model, trains)
+        logs, state = plain(_state_of(groups), data)
+        for pair in _pairs(groups, state):
+            internals.stateless_scope().add_update(pair)
+        return logs
 
-        def on_state(state: Any, data: Any) -> Any:
-            return with_state(model, trains, step.run, state, data)
-
-        step = wrap(model, on_variables, trains)
-        return step, on_state
-
-    shaped.hook_making(make)
+    step = wrap(on_variables)
+    return step, lambda state, data: with_state(model, trains, step.run, state, data)
 
 
 def with_state(model: Any, trains: bool, function: Any, state: Any, argument: Any) -> Any:

@@ -16,26 +16,6 @@ from kps.frontends import hooks, reductions
 from kps.frontends.keras import internals
 from kps.frontends.reductions import Form, Kind, Mark, Node, Reached, Role
 from kps.log import logger
-from kps.runtime import session
-
-
-def hook_making(make: Callable[[Any, bool, contextlib.ExitStack], Any]) -> None:
-    """Has Keras build on `make(model, trains, stack)`, which returns a link and the step."""
-
-    def hook(kind: str) -> None:
-        def make_function(plain: Any, model: Any, force: bool = False) -> Any:
-            if not session.has_peers() or (getattr(model, f"{kind}_function") and not force):
-                return plain(model, force)
-            with contextlib.ExitStack() as stack:
-                link, step = make(model, kind == "train", stack)
-                stack.enter_context(hooks.replaced(model, f"{kind}_step", step))
-                plain(model, force)
-            hooks.link(getattr(model, f"{kind}_function"), link)
-
-        hooks.patch(keras.Model, f"make_{kind}_function", make_function)
-
-    hook("train")
-    hook("test")
 
 
 def refuse_replicas(model: Any) -> None:

@@ -90,18 +90,9 @@ class Rows:
         return rows
 
 
-def hook_steps(wrap: Any) -> None:
-    def make_function(plain: Any, model: Any, function: Any) -> Any:
-        trains = function == model.train_step
-        if not trains and function != model.test_step:
-            return plain(model, function)
-        step = wrap(model, function, trains)
-        if model.distribute_strategy.num_replicas_in_sync == 1:
-            function = step.run
-        hooks.link(made := plain(model, function), step)
-        return made
-
-    internals.make_function.patch(make_function)
+def hooked_step(model: Any, trains: bool, wrap: Any, _: Any) -> tuple[Any, Any]:
+    step = wrap(plain := model.train_step if trains else model.test_step)
+    return step, step.run if model.distribute_strategy.num_replicas_in_sync == 1 else plain
 
 
 def refuse_replicas(model: Any) -> None:

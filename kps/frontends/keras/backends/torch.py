@@ -125,22 +125,19 @@ class _Generator:
 counter = _Counter
 
 
-def hook_steps(wrap: Any) -> None:
-    def make(model: Any, trains: bool, stack: contextlib.ExitStack) -> Any:
-        step = wrap(model, model.train_step if trains else model.test_step, trains)
-        # The hooks must run in each step, so only the model is compiled, and not the whole step.
-        call = torch.compile(model.call) if model.jit_compile and not model.run_eagerly else None
-        stack.callback(setattr, model, "jit_compile", model.jit_compile)
-        model.jit_compile = False
+def hooked_step(model: Any, trains: bool, wrap: Any, stack: contextlib.ExitStack) -> Any:
+    step = wrap(model.train_step if trains else model.test_step)
+    # The hooks must run in each step, so only the model is compiled, and not the whole step.
+    call = torch.compile(model.call) if model.jit_compile and not model.run_eagerly else None
+    stack.callback(setattr, model, "jit_compile", model.jit_compile)
+    model.jit_compile = False
 
-        def run(data: Any) -> Any:
-            with hooks.replaced(model, "call", call) if call else contextlib.nullcontext():
-                logs = step.run(data)
-            return keras.tree.map_structure(lambda x: x.detach() if torch.is_tensor(x) else x, logs)
+    def run(data: Any) -> Any:
+        with hooks.replaced(model, "call", call) if call else contextlib.nullcontext():
+            logs = step.run(data)
+        return keras.tree.map_structure(lambda x: x.detach() if torch.is_tensor(x) else x, logs)
 
-        return step, run
-
-    shaped.hook_making(make)
+    return step, run
 
 
 def refuse_replicas(model: Any) -> None:
