@@ -103,7 +103,8 @@ $(VENV)/installed: pyproject.toml setup.py $(ENGINE_SOURCES)
 	$(BIN)/pip install -q -e '.[tensorflow,test,cuda-headers,ray,tuning,docs,dev]'
 	touch $@ $@-demo
 
-$(OTHERS)/installed: pyproject.toml setup.py $(ENGINE_SOURCES)
+# Both environments build the engine in the same place, so they must not do that at once.
+$(OTHERS)/installed: pyproject.toml setup.py $(ENGINE_SOURCES) | $(if $(CI),$(VENV)/installed)
 	$(PYTHON) -m venv $(OTHERS)
 	$(OTHERS)/bin/pip install -q torch==2.13.0 -e '.[jax,test-backends]'
 	touch $@

@@ -26,7 +26,8 @@ collect_ignore_glob = (
 
 @pytest.fixture(scope="session")
 def pool():
-    with contextlib.closing(Pool()) as workers:
+    """Its workers have imported Keras."""
+    with contextlib.closing(Pool(warm=True)) as workers:
         yield workers
 
 
@@ -96,7 +97,7 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker("quick")
     if BACKEND != "tensorflow":
         left_out = _listed("tensorflow_only.txt")
-        # JAX compiles by default, and torch.compile has a test of its own.
+        # JAX compiles by default, and `test_retrace_on_one_worker` covers torch.compile.
         items[:] = [x for x in items if not x.nodeid.startswith(left_out) and "xla" not in x.name]
 
 

@@ -6,7 +6,7 @@ OUT := build/engine-$(or $(subst $(comma),-,$(SANITIZE)),plain)
 objects = $(patsubst %.cc,$(OUT)/%.o,$(wildcard $(1)))
 ENGINE := $(call objects,$(CSRC)/*.cc $(CSRC)/*/*.cc)
 FLAGS := -std=c++17 -pthread -ffp-contract=off -Wall -Wextra -I$(CSRC)
-FLAGS += $(if $(SANITIZE),-O1 -g1 -Werror -fsanitize=$(SANITIZE) -fno-sanitize-recover=all,-O3)
+FLAGS += $(if $(SANITIZE),-Og -g1 -Werror -fsanitize=$(SANITIZE) -fno-sanitize-recover=all,-O3)
 # Older sanitizer runtimes cannot start under the address randomisation of newer kernels.
 RUN := TSAN_OPTIONS=halt_on_error=1 setarch -R
 

@@ -6,7 +6,7 @@ import signal
 
 import numpy as np
 import pytest
-from harness.tasks import script
+from harness.tasks import script, warm_script
 
 GPU = os.environ.get("TEST_GPU", "")
 
@@ -22,8 +22,13 @@ def env(request, site):
     return env
 
 
+def command_for(env, *arguments):
+    is_loaded = not GPU and env["KERAS_BACKEND"] == os.environ.get("KERAS_BACKEND")
+    return (warm_script if is_loaded else script)("fit_on_device", *arguments)
+
+
 def fit(site, folder, workers, *arguments, **env):
-    command = script("fit_on_device", folder, *arguments)
+    command = command_for(env, folder, *arguments)
     return list(site.job(site.cluster(worker=workers), command, **env).values())
 
 
@@ -37,7 +42,7 @@ def check_workers(tasks, folder):
 
 
 def one_process(site, folder, env, *arguments):
-    site.start(script("fit_on_device", folder, *arguments), **env).succeeds()
+    site.start(command_for(env, folder, *arguments), **env).succeeds()
     return np.load(folder / "plain.npy")
 
 

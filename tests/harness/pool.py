@@ -9,7 +9,6 @@ import mmap
 import os
 import pickle
 import socket
-import subprocess
 import sys
 import tempfile
 import time
@@ -19,7 +18,7 @@ from pathlib import Path
 import cloudpickle
 
 import kps
-from harness.tasks import KPS, PATIENCE, PYTHON, Site, environment, tf_config
+from harness.tasks import KPS, PATIENCE, PYTHON, Process, Site, Warm, environment, tf_config
 
 _MOST_MEGABYTES = 2000  # Frameworks free little of what they have traced.
 
@@ -33,8 +32,10 @@ class Outcome:
 
 
 class Pool:
-    def __init__(self, **env):
-        self._env, self._members = env, []
+    """With `warm`, its workers are forked from a process that has imported Keras."""
+
+    def __init__(self, warm=False, **env):
+        self._warm, self._env, self._members = warm, env, []
         self.logs = []  # Of the last job, by rank.
         self.server_logs = []
 
@@ -72,7 +73,7 @@ class Pool:
         if any(_megabytes(process) > _MOST_MEGABYTES for process, _ in self._members):
             self.close()
         while len(self._members) < n:
-            self._members.append(_spawn(self._env))
+            self._members.append(_spawn(self._warm, self._env))
         cloudpickle.register_pickle_by_value(sys.modules[function.__module__])
         with contextlib.closing(Site()) as site:
             cluster = site.cluster(worker=n, ps=servers)
@@ -85,6 +86,7 @@ class Pool:
                     pipe.send_bytes(cloudpickle.dumps(call))
                 outcomes = _receive([pipe for _, pipe in self._members[:n]])
             except BaseException:
+                print(*(process.output[-4000:] for process, _ in self._members))
                 self.close()
                 raise
             failed = any(outcome.error for outcome in outcomes)
@@ -95,22 +97,23 @@ class Pool:
 
     def close(self):
         for process, pipe in self._members:
-            process.kill()
-            process.wait()
+            process.end()
             pipe.close()
         self._members = []
 
 
-def _spawn(env):
-    ours, theirs = socket.socketpair()
+def _spawn(warm, env):
     path = ":".join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
-    with theirs:
-        process = subprocess.Popen(
-            [*PYTHON, "-m", "harness.pool_worker", str(theirs.fileno())],
-            env=environment(PYTHONPATH=path, TF_NUM_INTRAOP_THREADS=1, **env),
-            pass_fds=[theirs.fileno()],
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind("")
+        listener.listen()
+        listener.settimeout(PATIENCE)
+        command = [Path(__file__).with_name("pool_worker.py"), listener.getsockname().hex()]
+        process = Process(
+            Warm(command) if warm else [*PYTHON, *command],
+            environment(PYTHONPATH=path, TF_NUM_INTRAOP_THREADS=1, **env),
         )
-    return process, Connection(ours.detach())
+        return process, Connection(listener.accept()[0].detach())
 
 
 def _megabytes(process):

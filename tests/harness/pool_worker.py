@@ -5,6 +5,7 @@ import faulthandler
 import io
 import logging
 import os
+import socket
 import sys
 import traceback
 from multiprocessing.connection import Connection
@@ -35,7 +36,8 @@ def run(function, tf_config, settings):
 
 def main():
     faulthandler.enable()
-    pipe = Connection(int(sys.argv[1]))
+    (link := socket.socket(socket.AF_UNIX)).connect(bytes.fromhex(sys.argv[1]))
+    pipe = Connection(link.detach())
     with contextlib.suppress(EOFError):
         while True:
             call = cloudpickle.loads(pipe.recv_bytes())

@@ -102,7 +102,9 @@ def test_one_host_compresses_nothing(pool):
     np.testing.assert_array_equal(results[0], values(0) + values(1))
 
 
-@pytest.mark.parametrize(("compressor", "jit"), [(OneBit(), False), (TopK(0.05), True)])
+@pytest.mark.parametrize(
+    ("compressor", "jit"), [(OneBit(), False), (TopK(0.05), True)], ids=["plain", "xla"]
+)
 def test_fit_on_uneven_data(pool, compressor, jit):
     def train():
         model, counts = wide(kps.rank()), []

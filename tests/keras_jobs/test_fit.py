@@ -14,6 +14,7 @@ from harness.fitting import as_input, compiled, own_batches
 from harness.models import (
     BACKEND,
     BATCH,
+    MODES,
     Together,
     assert_close,
     assert_same_bits,
@@ -36,7 +37,7 @@ on_some = pytest.mark.parametrize("ranks", [(0, 1), (0,), (1,)], ids=["all", "ra
     ("counts", "form", "first", "options"),
     [
         ((10, 10, 13), "arrays", True, {}),
-        ((10, 13, 10), "dataset", False, {"jit_compile": True}),
+        pytest.param((10, 13, 10), "dataset", False, {"jit_compile": True}, id="xla"),
         ((13, 10, 10), "unknown length", True, {"steps_per_execution": 4}),
         ((3, 0, 2), "dataset", False, {}),
         ((0, 3, 2), "unknown length", True, {}),
@@ -159,7 +160,7 @@ class StopAfter(keras.callbacks.Callback):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("options", [{}, {"jit_compile": True}, {"run_eagerly": True}], ids=str)
+@pytest.mark.parametrize("options", MODES.values(), ids=MODES)
 def test_stop_in_mid_epoch_on_one_worker(pool, options):
     def train(side):
         model = mlp(side.rank)

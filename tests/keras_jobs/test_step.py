@@ -149,7 +149,7 @@ def test_execution_modes(pool, mode, steps_per_execution):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.parametrize("jit", [False, True], ids=["plain", "xla"])
 def test_model_with_many_buckets(pool, jit):
     def train(side):
         wide = [keras.layers.Dense(600, activation="tanh") for _ in range(3)]
