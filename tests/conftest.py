@@ -7,6 +7,9 @@ import testbed
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Workers share cores, so torch must not spin.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Nor may NumPy.
+# A test compiles for far longer than it computes. XLA's own passes still run, and order the calls.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 pytest.register_assert_rewrite("harness")
 

@@ -37,9 +37,14 @@ $(OUT)/double.so: tests/gpu/double.cc tests/gpu/double.h $(CSRC)/gpu/nvidia.h
 	@mkdir -p $(@D)
 	$(CXX) $(FLAGS) -fPIC -shared $< -o $@
 
-$(OUT)/%.o: %.cc
+$(OUT)/standard.h.gch: tests/engine/standard.h
 	@mkdir -p $(@D)
-	$(CXX) $(FLAGS) -MMD -c $< -o $@
+	cp $< $(@D)
+	$(CXX) $(FLAGS) -x c++-header $< -o $@
+
+$(OUT)/%.o: %.cc $(OUT)/standard.h.gch
+	@mkdir -p $(@D)
+	$(CXX) $(FLAGS) -include $(OUT)/standard.h -MMD -c $< -o $@
 
 -include $(shell find $(OUT) -name '*.d' 2>/dev/null)
 .PHONY: run simulated-gpu gpu

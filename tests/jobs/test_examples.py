@@ -10,21 +10,27 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness.tasks import KPS, ROOT, Warm
+from harness.tasks import KPS, PATIENCE, ROOT, Warm
 from sklearn.datasets import load_digits
 
 EXAMPLES = ROOT / "examples"
 
 
-def last_figure(site, *command, launch=("-n", 2), **env):
-    output = site.start([*KPS, "run", *launch, *command], **env).succeeds()
+def figure_in(output):
     assert "drifted" not in output and "same data" not in output
-    return float(re.findall(r"\[worker 0\] [A-Z][^:\n]*: (\d\.\d{4})\n", output)[-1])
+    return float(re.findall(r"(?m)^(?:\[worker 0\] )?[A-Z][^:\n]*: (\d\.\d{4})$", output)[-1])
+
+
+def last_figure(site, *command):
+    """Runs it on two workers that have imported Keras already."""
+    job = site.job(site.cluster(worker=2), Warm(command), TF_NUM_INTRAOP_THREADS=1)
+    return figure_in(job["worker 1"].succeeds() + job["worker 0"].succeeds())
 
 
 @pytest.mark.core
 def test_keras_mnist(site):
-    assert last_figure(site, EXAMPLES / "keras_mnist.py", launch=("-n", 2, "--servers", 1)) > 0.93
+    launcher = site.start([*KPS, "run", "-n", 2, "--servers", 1, EXAMPLES / "keras_mnist.py"])
+    assert figure_in(launcher.succeeds()) > 0.93
 
 
 def test_keras_mnist_reads_idx_files(tmp_path):
@@ -94,7 +100,9 @@ def test_tfrecords(site, tmp_path):
 
 def test_fine_tuning(site, need):
     need((older := ROOT / "build" / "keras-hub").exists(), "`make build/keras-hub/installed`")
-    accuracy = last_figure(site, EXAMPLES / "fine_tuning.py", "--epochs", 1, PYTHONPATH=older)
+    command = [*KPS, "run", "-n", 2, EXAMPLES / "fine_tuning.py", "--epochs", 1]
+    # It needs minutes of a processor, which it shares with the other tests.
+    accuracy = figure_in(site.start(command, PYTHONPATH=older).succeeds(3 * PATIENCE))
     assert accuracy > 0.55  # One epoch gets about 0.69 of 144 texts, and guessing 0.38.
 
 

@@ -57,8 +57,8 @@ def test_the_first_failure_is_named_even_if_it_is_the_last_to_exit(
 
 
 @pytest.mark.parametrize(("blames", "culprit"), [("110", 1), ("101", 1), ("100", 0)])
-def test_blame_is_followed_to_its_end_unless_it_goes_round(site, blames, culprit):
-    launcher = site.start([*KPS, "run", "-n", 3, *script("pass_the_blame", blames)])
+def test_blame_is_followed_to_its_end_unless_it_goes_round(site, tmp_path, blames, culprit):
+    launcher = site.start([*KPS, "run", "-n", 3, *script("pass_the_blame", blames, tmp_path)])
     assert launcher.wait() == 10 + culprit, launcher.output
 
 
