@@ -142,8 +142,11 @@ def hooked_step(model: Any, trains: bool, wrap: Any, stack: contextlib.ExitStack
             internals.stateless_scope().add_update(pair)
         return logs
 
+    def on_state(state: Any, data: Any) -> Any:
+        return with_state(model, trains, step.run, state, data)
+
     step = wrap(on_variables)
-    return step, lambda state, data: with_state(model, trains, step.run, state, data)
+    return step, on_state
 
 
 def with_state(model: Any, trains: bool, function: Any, state: Any, argument: Any) -> Any:
