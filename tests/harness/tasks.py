@@ -154,9 +154,11 @@ class Process:
         self.popen.send_signal(number)
 
     def end(self):
-        # Also if it has ended: a killed worker leaves its loader processes behind.
-        with contextlib.suppress(ProcessLookupError):  # It may have no group, yet or any more.
-            os.killpg(self.pid, signal.SIGKILL)
+        # Also if it has ended: a killed worker leaves its loader processes behind. But in a long
+        # test, its id may have gone to another program's process since.
+        if self.popen.poll() is None or not is_running(self.pid):
+            with contextlib.suppress(ProcessLookupError):  # It may have no group, yet or any more.
+                os.killpg(self.pid, signal.SIGKILL)
         if self.popen.poll() is None:
             self.signal(signal.SIGKILL)
             self.popen.wait()
