@@ -38,10 +38,12 @@ def read(path, kind):
 
 
 class Ledger:
-    """The plugin. It chooses tests in each of xdist's workers, and writes in their controller."""
+    """The plugin. Each of xdist's workers reads the file as it chooses its tests. So nothing is
+    written until the run is over, and then by one process after the other."""
 
     def __init__(self, path, backend):
         self._path, self._is_tensorflow, self._lines = path, backend == "tensorflow", []
+        self._collected = []
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection_modifyitems(self, items):
@@ -50,8 +52,7 @@ class Ledger:
         for item in items:
             families[family_of(item)].append(item)
             item.user_properties.append(("family", family_of(item)))
-        if os.environ.get("PYTEST_XDIST_WORKER", "gw0") == "gw0":
-            self._write(("collected", family) for family in families)
+        self._collected = [("collected", family) for family in families]
         passed = read(self._path, "passed")
         chosen = {
             item for name, own in families.items() for item in self._choose(name, own, passed)
@@ -66,6 +67,8 @@ class Ledger:
             self._lines.append(("excused", family))
 
     def pytest_sessionfinish(self):
+        if os.environ.get("PYTEST_XDIST_WORKER", "gw0") == "gw0":
+            self._write(self._collected)
         if "PYTEST_XDIST_WORKER" not in os.environ:
             self._write(self._lines)
 
