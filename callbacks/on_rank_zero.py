@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from kps.dealing import setting
 from kps.frontends.keras import callback_state
 from kps.runtime import session
 
@@ -65,7 +66,8 @@ class OnRankZero(keras.callbacks.Callback):
             if isinstance(callback, keras.callbacks.CSVLogger):
                 callback.append = True
             for hook, call in missed.items():
-                call(callback)
+                with setting.solo():
+                    call(callback)
                 if hook == "on_train_begin":  # It resets them.
                     callback_state.write([callback], states)
                     vars(callback).update({"best_weights": weights} if weights else {})
@@ -90,7 +92,8 @@ def _forward(hook: str) -> Callable[..., None]:
         if hook in _MADE_UP_FOR and session.rank() != 0:
             self._missed[hook] = call
         for callback in self.active_callbacks:
-            call(callback)
+            with setting.solo():
+                call(callback)
 
     return forward
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from kps.frontends.keras.predicting import predict
     from kps.frontends.keras.saving import load_model
     from kps.frontends.keras.tape import DistributedGradientTape
+    from kps.one_line import distribute
 
 __version__ = VERSION
 imports.follow("keras", "kps.frontends.all_layers")  # A script may make layers before `init`.
@@ -43,6 +44,7 @@ __all__ = [
     "broadcast_variables",
     "callbacks",
     "compression",
+    "distribute",
     "init",
     "launch",
     "layers",
@@ -73,6 +75,7 @@ _HOMES = {
     "broadcast": "collectives.tensors",
     "broadcast_object": "collectives.objects",
     "broadcast_variables": "frontends.dispatch",
+    "distribute": "one_line",
     "launch": "cli.launching",
     "load_model": "frontends.keras.saving",
     "predict": "frontends.keras.predicting",

@@ -65,6 +65,12 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**32:
+        raise ValueError("a whole number from 0 to 4294967295")
+    return int(text)
+
+
 def _threads(text: str) -> int:
     if not text.isdecimal() or not 0 < int(text) <= _MOST_THREADS:
         raise ValueError(f"a whole number from 1 to {_MOST_THREADS}")
@@ -171,6 +177,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "cache_dir": _path,
     "timeline": _path,
     "log_level": _log_level,
+    "seed": _seed,
 }
 
 
@@ -193,6 +200,7 @@ class Settings:
     metrics_port: int = 0
     secret_file: Path | None = None  # `load` puts its content in `secret`.
     job_id: str = ""
+    seed: int | None = None
 
     @classmethod
     def load(cls, keywords: Mapping[str, object] | None = None) -> "Settings":

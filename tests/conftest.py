@@ -130,5 +130,6 @@ def pytest_configure(config):
 def pytest_addoption(parser):
     parser.addoption("--ledger", help="A file through which runs on several back ends share tests.")
     parser.addoption("--programs", type=int, default=36, help="How many random programs to run.")
+    parser.addoption("--scripts", type=int, default=24, help="How many of them under the one line.")
     parser.addoption("--loops", type=int, default=30, help="How many random PyTorch loops to run.")
     parser.addoption("--faults", type=int, default=16, help="How many faults the storm has.")

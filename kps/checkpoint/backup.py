@@ -16,7 +16,7 @@ from kps.collectives import objects
 from kps.collectives.tensors import label_of
 from kps.errors import ConfigError, PeerLostError
 from kps.log import logger
-from kps.replica.interface import Callbacks, Logs, Replica, Variable
+from kps.replica.interface import Callbacks, Deal, Logs, Replica, Variable
 from kps.replica.state import Kind, Saved, state_of
 from kps.runtime import encoding, session
 from kps.storage import parts
@@ -54,6 +54,7 @@ class Resumption(NamedTuple):
     metrics: list[Any]
     seeds: list[list[list[int]]]  # By rank.
     logs: Logs | None  # Of the last batch before the checkpoint.
+    order: dict[str, Any] | None  # As `Deal.order`.
 
 
 @encoding.message
@@ -86,9 +87,9 @@ class Backup:
         self._outline: dict[str, Any] = {}
         self._tolerated: dict[int, int] = {}
 
-    def begin(self) -> None:
+    def begin(self, deal: Deal | None) -> None:
         """Called on every worker, also on one that joins late, once the model is built."""
-        self._writer = Writer(self._directory)
+        self._deal, self._writer = deal, Writer(self._directory)
         self._writer.keep_claim()
         # Taken now, since a callback may freeze layers later and will do so again after a resume.
         self._outline = self.file.outline()
@@ -111,12 +112,15 @@ class Backup:
             self._trained.sync_from(holders[name])
             self._callbacks.make_up_best_weights(-1 if manifest.step else manifest.epoch)
             self._note_non_finite()
-            step = _step_now(manifest, offers[0].steps)
+            is_dealt = self._deal and manifest.order
+            step = manifest.step if is_dealt else _step_now(manifest, offers[0].steps)
             if job.rank == 0:
                 position = f"epoch {manifest.epoch + 1}, batch {step + 1}"
                 logger.info("Resuming at %s, from %s/%s.", position, directory.path, name)
             seeds = manifest.seeds or []
-            return Resumption(manifest.epoch, step, manifest.metrics, seeds, manifest.logs)
+            return Resumption(
+                manifest.epoch, step, manifest.metrics, seeds, manifest.logs, manifest.order
+            )
         if holders:
             advice = "To train from the start, move them away."
             raise self._writer.fail(
@@ -147,6 +151,7 @@ class Backup:
             optimizer_kinds=file.optimizer_kinds(),
             layers=file.layer_digests(),
             model=self._outline,
+            order=self._deal.order() if self._deal else None,
             logs=_numbers_in(logs) if step and logs else None,
             seeds=[self._own_seeds(), *(seeds.get(rank, []) for rank in range(1, self._job.size))],
         )

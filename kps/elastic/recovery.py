@@ -12,7 +12,7 @@ from kps.elastic.preemption import Preemption, ShutdownRequest
 from kps.errors import PeerLostError
 from kps.replica import sync
 from kps.replica.interface import Phase
-from kps.replica.state import Kind, Saved, State
+from kps.replica.state import DEALT, Kind, Saved, State
 from kps.runtime import encoding, session
 from kps.runtime.replay import Position, ReplayLog
 
@@ -34,6 +34,7 @@ class Recovery:
     """The `Fit` of `kps.runtime.replay`.
 
     Args:
+        deals: Whether the workers share each batch, and so their metrics and seeds.
         batches: Tells how many batches this worker has had in the epoch.
         on_regroup: Called after each change, once the state is settled.
         on_resume: Called before this worker's first exchange with the new members.
@@ -48,6 +49,7 @@ class Recovery:
         log: ReplayLog,
         state: State,
         preemption: Preemption,
+        deals: bool,
         batches: Callable[[], int],
         on_regroup: Callable[[], None],
         on_resume: Callable[[], None],
@@ -56,6 +58,7 @@ class Recovery:
         self._state, self._replica = state, state.replica
         self._batches, self._on_regroup, self._on_resume = batches, on_regroup, on_resume
         self.started = self._leaves = False
+        self._deals, self._held_entries = deals, Saved()
         self._held: sync.Snapshot = []
         self.first_step = 0
         self._job.termination.watch_own_handler()
@@ -85,6 +88,9 @@ class Recovery:
             # On its way to where the leader is, callbacks may change again what they changed there.
             trained = self._state.only(Kind.TRAINED)
             self._held = sync.snapshot(trained.variables()) if takes and behind else []
+            own = ["callbacks"] if not self.started or "callbacks" in self._held_entries else []
+            holds = self._deals and takes and behind
+            self._held_entries = self._state.only(*DEALT, *own).save() if holds else {}
             self.started = True
         self._preemption.decide(theirs.shutdown for theirs in reports.values())
         self._leaves = reports[self._job.rank].shutdown.leaves
@@ -92,7 +98,8 @@ class Recovery:
 
     def resume(self) -> None:
         sync.restore(self._held)
-        self._held = []
+        self._state.load(self._held_entries)
+        self._held, self._held_entries = [], {}
         if self._leaves:
             self._preemption.leave_if_asked()
         self._on_resume()
@@ -126,7 +133,9 @@ class Recovery:
             state.only(Kind.REPLICATED).sync_from(leader, is_new or (takes and not are_apart))
         if has_newcomers:
             state.only(Kind.PER_HOST, "callbacks", "best weights").sync_from(holders[0], is_new)
-        if is_new:
+        if self._deals:
+            state.only(*DEALT).sync_from(leader, takes)
+        elif is_new:
             sync.part_seeds(replica, {rank: theirs.seeds for rank, theirs in reports.items()})
         replica.mode().regroup(leader, replica.optimizer_state(), replica.updates())
         self.first_step = max(theirs.batches for theirs in reports.values()) if are_apart else 0

@@ -9,6 +9,7 @@ from kps.collectives.backend import not_rewritten
 from kps.collectives.gradients import Options
 from kps.collectives.objects import checked_name
 from kps.engine.codecs import codec_of
+from kps.errors import ConfigError
 from kps.frontends.optional import is_tf
 from kps.runtime import session
 
@@ -103,6 +104,11 @@ def shard(data: Any) -> Any:
     Raises:
         ConfigError: The workers' data is shuffled differently, so that their parts would overlap.
     """
+    if session.current().dealing:
+        raise ConfigError(
+            "Under kps.distribute(), fit and evaluate divide each batch among the workers, so "
+            "kps.shard would divide the data twice.\n  Pass them the whole data."
+        )
     _module("shards").dividing.add(session.current())
     if "torch" in sys.modules and _module("torch.sharding").takes(data):
         return _module("torch.sharding").shard(data)

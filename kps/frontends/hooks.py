@@ -52,6 +52,17 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
             attributes.update(before)
 
 
+@contextlib.contextmanager
+def set_for_a_while(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Replaces an attribute of a class or a module, as `replaced` does that of an object."""
+    before = vars(owner).get(name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        delattr(owner, name) if before is None else setattr(owner, name, before)
+
+
 def around(
     owner: Any, name: str, handler: Callable[..., Any]
 ) -> contextlib.AbstractContextManager[None]:

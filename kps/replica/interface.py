@@ -150,8 +150,27 @@ class Call(NamedTuple):
 Calls = contextlib.AbstractContextManager[Iterator[Call]]
 
 
+class Deal(Protocol):
+    """Data that every worker has in full, and of whose batches each computes some rows.
+
+    The workers then have the same metrics and seeds, and the same number of batches.
+    """
+
+    def order(self) -> dict[str, Any]:
+        """Returns what decides the rows of each batch, as JSON."""
+
+    def resume(self, order: dict[str, Any], is_mid_epoch: bool) -> None:
+        """Takes another's order. In mid-epoch, it ends the job if that was of other data."""
+
+
 class Evaluator(Protocol):
-    """The data, steps and metrics of one `evaluate`. Its methods are like a `Trainer`'s."""
+    """The data, steps and metrics of one `evaluate`. Its methods are like a `Trainer`'s.
+
+    Attributes:
+        deals: Whether its workers share each batch. After a loss, its `epoch` is entered again.
+    """
+
+    deals: bool
 
     @property
     def stop(self) -> bool: ...
@@ -171,6 +190,10 @@ class Evaluator(Protocol):
 
 class Trainer(Protocol):
     """The data, steps and metrics of one `fit`."""
+
+    @property
+    def deal(self) -> Deal | None:
+        """None where each worker has batches of its own."""
 
     @property
     def length(self) -> int | None:
@@ -197,8 +220,8 @@ class Trainer(Protocol):
 
     def reset_metrics(self) -> None: ...
 
-    def epoch(self, done: int | None, after_skipping: Callable[[], None]) -> Calls:
-        """Gives the calls that follow `done` batches, or no call if that is None.
+    def epoch(self, number: int, done: int | None, after_skipping: Callable[[], None]) -> Calls:
+        """Gives that epoch's calls that follow `done` batches, or no call if that is None.
 
         It calls `after_skipping` once it has read and dropped the last of those batches.
         A step that finds no batch raises StopIteration, which ends the `with` block.

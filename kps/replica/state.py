@@ -14,9 +14,11 @@ import numpy as np
 
 from kps.collectives import objects
 from kps.replica import sync
-from kps.replica.interface import Callbacks, Replica, Variable
+from kps.replica.interface import Callbacks, Deal, Replica, Variable
 from kps.runtime import encoding, session
 
+# The entries that are each worker's own, except where the batches are dealt.
+DEALT = ("metrics", "seeds", "order")
 Saved = dict[str, Any]  # Plain data and arrays, by the name of the entry.
 
 
@@ -52,7 +54,9 @@ class Value(NamedTuple):
     write: Callable[[Any], None]
 
 
-def state_of(replica: Replica, callbacks: Callbacks | None = None) -> "State":
+def state_of(
+    replica: Replica, callbacks: Callbacks | None = None, deal: Deal | None = None
+) -> "State":
     """Lists the entries. They are found anew at each use, since a callback may change the model."""
 
     def weights() -> list[Variable]:
@@ -94,6 +98,9 @@ def state_of(replica: Replica, callbacks: Callbacks | None = None) -> "State":
                 Kind.PER_WORKER, callbacks.best_weights, callbacks.set_best_weights
             ),
         }
+    if deal:
+        resume = functools.partial(deal.resume, is_mid_epoch=False)
+        entries["order"] = Value(Kind.PER_WORKER, deal.order, resume)
     return State(replica, entries)
 
 

@@ -7,7 +7,7 @@ import itertools
 import json
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from kps.cluster.tasks import SERVING_TYPES, WORKER_TYPES, Cluster
 from kps.config import Settings
@@ -67,6 +67,7 @@ class Job:
         has_gpus: Whether the machine of any worker that began the job may have a GPU.
         on_change: Called whenever `rank` and `size` may have changed.
         abandoned_fit: Ends a fit on all workers, once the script has caught its exception here.
+        dealing: What `kps.distribute()` has asked for, if the script has called it.
         unfinished: Whatever may have work in flight when the script ends.
         host_engine: For exchanges among this host's workers, once it is linked in this generation.
     """
@@ -88,6 +89,7 @@ class Job:
         self.warnings: set[str] = set()
         self.unfinished: weakref.WeakSet[Unfinished] = weakref.WeakSet()
         self.abandoned_fit: Callable[[], None] | None = None
+        self.dealing: Any = None
         self.optimizer_numbers = itertools.count(1)
         self._cluster = cluster
         self._engine: Engine | None = None

@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 _NAMES = {
     Phase.EPOCH_START: "the start of an epoch",
+    Phase.STEP: "the end of a batch with fewer rows than there are workers",
     Phase.TRAINED: "the end of its training batches",
     Phase.VALIDATED: "the end of validation",
     Phase.EPOCH_END: "the end of an epoch",

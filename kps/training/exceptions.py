@@ -4,7 +4,7 @@ One process would go on in the script's `except` clause, so every worker must.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kps.runtime import encoding, session
 
@@ -45,18 +45,21 @@ def describe(error: BaseException, can_be_relayed: bool) -> Raised:
 
 
 def relayed(raised: Raised, origin: int = -1) -> Exception:
+    error: Relayed = like(raised, Relayed)
+    error.origin = origin
+    error.add_note(f"This was raised on {raised.task}, whose script has caught it.")
+    return error
+
+
+def like(raised: Raised, mark: type[Exception] = Exception) -> Any:
     """Returns an exception with that text, of the nearest class that this process knows."""
     known = {_full_name(kind): kind for kind in _with_subclasses(Exception)}
     kind = next(known[name] for name in raised.classes if name in known)
     # The class's own constructor may need arguments that have not travelled.
     plain = {"__init__": BaseException.__init__, "__str__": BaseException.__str__}
-    bases = (Relayed,) if kind is Exception else (kind, Relayed)
-    error: Relayed = type(
-        kind.__name__, bases, plain | {"__module__": kind.__module__, "message": raised.text}
-    )(raised.text)
-    error.origin = origin
-    error.add_note(f"This was raised on {raised.task}, whose script has caught it.")
-    return error
+    bases = (mark,) if kind is Exception else (kind, mark)
+    attributes = plain | {"__module__": kind.__module__, "message": raised.text}
+    return type(kind.__name__, bases, attributes)(raised.text)
 
 
 def _full_name(kind: type) -> str:

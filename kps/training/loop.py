@@ -24,7 +24,7 @@ def fit(trainer: Trainer, hooks: Hooks, protocol: FitProtocol, epochs: range) ->
             trainer.reset_metrics()
             protocol.begin_epoch(epoch)
             hooks.on_epoch_begin(epoch)
-            with trainer.epoch(protocol.start_epoch(), protocol.after_skipping) as calls:
+            with trainer.epoch(epoch, protocol.start_epoch(), protocol.after_skipping) as calls:
                 for call in calls:
                     protocol.begin_step()
                     hooks.on_train_batch_begin(call.first)
@@ -70,20 +70,27 @@ def validate(evaluator: Evaluator, hooks: Hooks, protocol: FitProtocol) -> Logs:
 
 def _test(evaluator: Evaluator, hooks: Hooks, protocol: FitProtocol | None) -> Logs:
     logs: Logs = {}
-    with evaluator.epoch() as calls:
-        for call in calls:
-            hooks.on_test_batch_begin(call.first)
-            logs = evaluator.run(call.batches)
-            hooks.on_test_batch_end(call.last, logs)
-            if evaluator.stop:
-                break
     phase = Phase.VALIDATED if protocol else Phase.EVALUATED
 
-    def merge() -> Logs | None:
+    def make_steps() -> None:
+        nonlocal logs
+        with evaluator.epoch() as calls:
+            for call in calls:
+                hooks.on_test_batch_begin(call.first)
+                logs = evaluator.run(call.batches)
+                hooks.on_test_batch_end(call.last, logs)
+                if evaluator.stop:
+                    break
+
+    def finish() -> Logs | None:
+        if evaluator.deals:  # Such steps need all workers, so after a loss they go on from here.
+            make_steps()
         boundaries.barrier(phase, None, Absence.GO_ON)
         return evaluator.merged_results(logs)
 
+    if not evaluator.deals:
+        make_steps()
     together = protocol.together if protocol else outside_fit
-    results = together(phase, merge) or evaluator.results(logs)
+    results = together(phase, finish) or evaluator.results(logs)
     hooks.on_test_end(results)
     return results

@@ -68,7 +68,7 @@ class FitProtocol:
         self._job, self._root, self._backup = session.current(), root, backup
         self._log = log if isinstance(log := self._job.replay, ReplayLog) else None
         self._job.end_abandoned_fit()
-        self._state, self._mode = state_of(replica, callbacks), Mode()
+        self._state, self._mode = state_of(replica, callbacks, trainer.deal), Mode()
         self._is_open = False  # From `resume` until the workers have ended the fit together.
         self._has_started = False  # Whether the workers have passed their first boundary.
         self._in_epoch = False  # From `start_epoch` to `finish_training`.
@@ -98,15 +98,16 @@ class FitProtocol:
         self._is_open = True
         if not self.may_resume:
             return None
-        log, backup = self._log, self._backup
+        log, backup, deal = self._log, self._backup, self._trainer.deal
         self._preemption = Preemption(saves=backup is not None)
         if backup:
-            backup.begin()
+            backup.begin(deal)
         if log:
             self._recovery = Recovery(
                 log,
                 self._state,
                 self._preemption,
+                deals=bool(self._trainer.deal),
                 batches=lambda: self._batches if self._in_epoch else 0,
                 on_regroup=self._count_afresh,
                 on_resume=self._rejoin,
@@ -122,9 +123,11 @@ class FitProtocol:
         epoch = None
         if found := self.together(Phase.EPOCH_START, restore, epoch=_BEFORE):
             epoch, self._first_step = found.epoch, found.step
-            self._first_metrics = found.metrics if self._job.rank == 0 else []
-            if self._job.rank < len(found.seeds):
-                self._state.load(seeds := {"seeds": found.seeds[self._job.rank]})
+            self._first_metrics = found.metrics if self._job.rank == 0 or deal else []
+            if deal and found.order:
+                deal.resume(found.order, is_mid_epoch=found.step > 0)
+            if (rank := 0 if deal else self._job.rank) < len(found.seeds):
+                self._state.load(seeds := {"seeds": found.seeds[rank]})
                 self._first_seeds = seeds if found.step else {}
             self._resumed_logs = self._logs = (
                 (found.logs or {}) if found.metrics or found.logs else None
@@ -145,7 +148,7 @@ class FitProtocol:
         Returns:
             How many of the epoch's batches were done before this process began. None if all were.
         """
-        replica, recovery = self.replica, self._recovery
+        replica, recovery, deal = self.replica, self._recovery, self._trainer.deal
         data = () if self._has_started else self._trainer.build()
         self._mode = replica.mode()
 
@@ -153,9 +156,11 @@ class FitProtocol:
             if recovery and recovery.started:
                 recovery.admit_and_dismiss()
             own = Plan(self._trainer.length, self._callbacks.batch_saves())
-            if not self._has_started:
+            if not self._has_started and not deal:
                 own = own._replace(seeds=sync.seed_values(replica), data=data)
             plans = boundaries.start_epoch(self._state, present_root(self._root), own)
+            if deal:
+                self._state.only("seeds").sync_from(0)
             self._mode.start()
             if recovery:
                 recovery.started = True
@@ -174,7 +179,7 @@ class FitProtocol:
         self._count_afresh()
         self._has_trained = bool(self._first_metrics)
         first, self._first_step, self._first_metrics = self._first_step, 0, []
-        self._batches = (first or 0) - (first or 0) % self._trainer.steps_per_call
+        self._batches = (first or 0) - (0 if deal else (first or 0) % self._trainer.steps_per_call)
         return first
 
     def after_skipping(self) -> None:
@@ -196,7 +201,8 @@ class FitProtocol:
     def _step(self, batches: Iterator[Any]) -> Logs | None:
         job, trainer, preemption = self._job, self._trainer, self._preemption
         trainer.mark_logs(self._batches)
-        if self._recovery or self._hands_over_from is not None or self._mode.has_own_pace:
+        may_end_apart = self._hands_over_from is not None or self._mode.has_own_pace
+        if self._recovery or may_end_apart or trainer.deal:
             logs, made = self._one_at_a_time(batches)
         else:
             logs, made = trainer.run(batches), trainer.steps_per_call
@@ -251,7 +257,7 @@ class FitProtocol:
             reports = boundaries.finish_training(
                 self._state,
                 self._batches,
-                counters.exchanges - self._exchanges,
+                0 if self._trainer.deal else counters.exchanges - self._exchanges,
                 was_stopped=was_stopped,
                 hands_over=self._hands_over_from is not None,
                 shutdown=self._shutdown_request(),
@@ -291,9 +297,10 @@ class FitProtocol:
     def end_epoch(self, is_last: bool) -> None:
         """Decides together whether training goes on, after the callbacks have had their say."""
         job, replica, backup = self._job, self.replica, self._backup
+        shares = self._log or self._trainer.deal
 
         def decide() -> tuple[bool, CallbackStates]:
-            states = self._callbacks.states() if self._log and job.rank == 0 else {}
+            states = self._callbacks.states() if shares and job.rank == 0 else {}
             own = _EpochOver(replica.stop and not job.is_junior, is_last, states)
             reports = boundaries.barrier(Phase.EPOCH_OVER, own)
             stop = any(r.stop or (r.is_last and not is_last) for r in reports.values())
@@ -303,7 +310,7 @@ class FitProtocol:
 
         with self._summary.timing_a_barrier():
             replica.stop, states = self.together(Phase.EPOCH_OVER, decide) or (False, {})
-        if self._log:
+        if shares:
             self._callbacks.set_states(states, idle_only=not job.is_junior)
             self._callbacks.end_epoch(self._epoch)
         if backup and (backup.each_epoch or self._owes_a_save):
@@ -398,7 +405,7 @@ class FitProtocol:
 
     def _one_at_a_time(self, batches: Iterator[Any]) -> tuple[Logs | None, int]:
         """Makes single steps, so that a loss costs no batch and a worker may end after any."""
-        logs, made, mode = None, None, self._mode
+        logs, made, mode, deal = None, None, self._mode, self._trainer.deal
 
         def run(batch: Any, number: int) -> bool:
             nonlocal logs
@@ -412,7 +419,7 @@ class FitProtocol:
                 self.replica.stop = True
             logs = self._trainer.run_one(batch)
             mode.after_step()
-            return True
+            return not deal or logs is not None  # Another worker has stopped.
 
         for i, batch in enumerate(self._trainer.take(batches)):
             made, number = i, self._batches + i

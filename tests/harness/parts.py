@@ -92,6 +92,11 @@ def summed_by_itself(y_true, y_pred):
     return 0.1 * ops.sum(ops.square(y_true - y_pred))
 
 
+def spread_of_errors(y_true, y_pred):
+    errors = y_true - y_pred
+    return ops.sqrt(ops.mean(ops.square(errors - 0.5 * ops.mean(errors))) + 0.1)
+
+
 def masked_by_itself(y_true, y_pred):
     losses = keras.losses.sparse_categorical_crossentropy(ops.maximum(y_true, 0), y_pred)
     return _masked_mean(losses, y_true >= 0)

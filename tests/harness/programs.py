@@ -33,6 +33,12 @@ LOSSES = {
     "own sum": (lambda **_: parts.summed_by_itself, "real"),
     "own mask": (lambda **_: parts.masked_by_itself, "holes"),
 }
+# These are of the batch as a whole, and so are only for `kps.distribute()`.
+WHOLE_LOSSES = {
+    "own dice": (lambda **_: losses.Dice(), "binary"),
+    "own spread": (lambda **_: parts.spread_of_errors, "real"),
+}
+KINDS = LOSSES | WHOLE_LOSSES
 METRICS = {
     "real": [metrics.MeanAbsoluteError, metrics.RootMeanSquaredError, metrics.CosineSimilarity],
     "binary": [metrics.BinaryCrossentropy, metrics.MeanSquaredError, metrics.Hinge],
@@ -188,6 +194,24 @@ def needs_dense_gradient(optimizer, options):
 
 
 def run(program, side):
+    model = compiled(program, side, traces=isinstance(side, Together))
+    history = model.fit(
+        _data(program, side, program.rows, 0),
+        validation_data=_data(program, side, program.validation_rows, 1),
+        class_weight=class_weight(program),
+        epochs=program.epochs,
+        shuffle=False,
+        callbacks=side.callbacks(),
+        verbose=0,
+    )
+    return parts.outcome(model, history)
+
+
+def class_weight(program):
+    return {0: 0.2, 1: 1.0, 2: 4.0} if program.weights == "classes" else None
+
+
+def compiled(program, side, traces):
     together = isinstance(side, Together)
     keras.mixed_precision.set_global_policy("float32")  # An earlier test may have left another.
     random.seed(side.rank)  # Keras's initialisers draw their seeds from it.
@@ -207,7 +231,7 @@ def run(program, side):
         return made if len(made) > 1 else made[0]
 
     def some_metrics(output, numbers, prefix):
-        known = METRICS[LOSSES[output.loss][1]]
+        known = METRICS[KINDS[output.loss][1]]
         kinds = (known[i % len(known)] if i < 3 else OWN_METRICS[i - 3] for i in numbers)
         return [kind(name=f"{prefix}{i}") for i, kind in enumerate(kinds)]
 
@@ -217,22 +241,13 @@ def run(program, side):
     execution = MODES[program.mode] | {"steps_per_execution": program.steps_per_execution}
     model.compile(
         optimizer,
-        for_outputs(lambda _, output: LOSSES[output.loss][0](reduction=output.reduction)),
+        for_outputs(lambda _, output: KINDS[output.loss][0](reduction=output.reduction)),
         for_outputs(lambda _, output: output.weight),
         for_outputs(lambda i, output: some_metrics(output, output.metrics, f"m{i}")),
         for_outputs(lambda i, output: some_metrics(output, output.weighted_metrics, f"w{i}")),
-        **execution if together and is_traced else {"run_eagerly": BACKEND != "jax" or together},
+        **execution if traces and is_traced else {"run_eagerly": BACKEND != "jax" or traces},
     )
-    history = model.fit(
-        _data(program, side, program.rows, 0),
-        validation_data=_data(program, side, program.validation_rows, 1),
-        class_weight={0: 0.2, 1: 1.0, 2: 4.0} if program.weights == "classes" else None,
-        epochs=program.epochs,
-        shuffle=False,
-        callbacks=side.callbacks(),
-        verbose=0,
-    )
-    return parts.outcome(model, history)
+    return model
 
 
 def _model(program, side):
@@ -251,7 +266,7 @@ def _model(program, side):
     ends = []
     for i, output in enumerate(program.outputs):
         pools = output.pooled and program.inputs != "rows"
-        labels = LOSSES[output.loss][1]
+        labels = KINDS[output.loss][1]
         units, activation = {"real": (2, None), "binary": (1, "sigmoid")}.get(
             labels, (CLASSES, "softmax")
         )
@@ -292,12 +307,12 @@ def _data(program, side, rows, use):
     steps = [-(-count // size) for count, size in zip(rows, program.batch_sizes, strict=True)]
     # Under a loss that ignores the mask, a joined batch must not be all padding.
     ignores = any(output.loss.startswith("own") for output in program.outputs)
-    arrays = [
-        _arrays(program, count, [use, rank], ignores and rank == np.argmax(steps))
+    by_rank = [
+        arrays(program, count, [use, rank], ignores and rank == np.argmax(steps))
         for rank, count in enumerate(rows)
     ]
     if isinstance(side, Together) and BACKEND == "tensorflow":
-        own = tf.data.Dataset.from_tensor_slices(arrays[side.rank])
+        own = tf.data.Dataset.from_tensor_slices(by_rank[side.rank])
         own = own.batch(program.batch_sizes[side.rank])
         return own if program.knows_length else own.filter(lambda *_: True)
     batches = [
@@ -305,12 +320,12 @@ def _data(program, side, rows, use):
             keras.tree.map_structure(lambda a, i=i, n=size: a[i : i + n], own)
             for i in range(0, count, size)
         ]
-        for own, count, size in zip(arrays, rows, program.batch_sizes, strict=True)
+        for own, count, size in zip(by_rank, rows, program.batch_sizes, strict=True)
     ]
     return parts.own_batches(side, batches)
 
 
-def _arrays(program, count, salt, shortest):
+def arrays(program, count, salt, shortest):
     draw = np.random.default_rng([program.seed, *salt])
     # Workers differ in how long their sequences are, and one's may be all padding.
     longest = draw.choice([0, 1, 2, LENGTH, LENGTH, LENGTH])
@@ -329,7 +344,7 @@ def _arrays(program, count, salt, shortest):
             "one-hot": np.eye(CLASSES)[classes],
             "class": classes,
             "holes": np.where(draw.random(shape) < draw.choice([0.1, 0.6, 1]), -1, classes),
-        }[LOSSES[output.loss][1]]
+        }[KINDS[output.loss][1]]
 
     shapes = [(count,) if output.pooled else (count, LENGTH) for output in program.outputs]
     found = [tuple(map(labels, program.outputs, shapes))]

@@ -11,7 +11,6 @@ from kps.frontends import hooks
 from kps.frontends.keras import internals, merge_rules
 from kps.frontends.keras.backends import native
 from kps.frontends.keras.loss_log import LossLog
-from kps.runtime import session
 
 
 def watch(
@@ -32,7 +31,7 @@ def watch(
             analyses[key] = native.Analysis(alone, labels_and_outputs, 1, model)
         ((count, is_known),) = analyses[key].counts(labels_and_outputs, rows)
         if not is_known:
-            session.warn_once(merge_rules.BY_BATCH % metric.name)
+            merge_rules.doubt(metric)
         log.beside(metric).record(0, rows, value, [] if count is None else [(count, 1, value)])
         return value
 

@@ -39,7 +39,12 @@ def write(callbacks: Iterable[Any], states: Mapping[str, Any], idle_only: bool =
                 # It would otherwise do this in the next epoch, and reset `best` with it.
                 with contextlib.suppress(ValueError):
                     internals.set_monitor_op.get(callback, lambda: None)()
-            vars(callback).update(states[name])
+            for key, value in states[name].items():
+                # The script may have its own reference to a list.
+                if isinstance(own := vars(callback).get(key), list) and isinstance(value, list):
+                    own[:] = value
+                else:
+                    vars(callback)[key] = value
 
 
 def running(callbacks: Iterable[Any]) -> Iterator[Any]:
@@ -49,17 +54,50 @@ def running(callbacks: Iterable[Any]) -> Iterator[Any]:
         yield from running(getattr(callback, "active_callbacks", ()))
 
 
+def read_batch_logs(given: Any) -> bool:
+    """Returns whether any of these callbacks, on any worker, needs each batch's own logs."""
+    found = given.callbacks if isinstance(given, keras.callbacks.CallbackList) else given
+    harmless = keras.callbacks.Callback, keras.callbacks.ProgbarLogger
+    for _, callback, _ in _named(keras.tree.flatten(found) if found else ()):
+        is_ours = type(callback).__module__.startswith("kps.")
+        if is_ours or (
+            type(callback) is keras.callbacks.ModelCheckpoint and callback.save_freq == "epoch"
+        ):
+            continue
+        for hook in ("on_batch_end", "on_train_batch_end", "on_test_batch_end"):
+            function = getattr(getattr(callback, hook), "__func__", None)
+            if not any(function is getattr(kind, hook) for kind in harmless):
+                return True
+    return False
+
+
 class KerasCallbacks:
     """The `Callbacks` of `kps.replica.interface`, for a `CallbackList`."""
 
     def __init__(self, owner: Any) -> None:
         self._list = owner
+        self._at_start: dict[str, dict[str, Any]] = {}
+        self._changed: set[tuple[str, str]] = set()  # One may change back, as a counter does.
+
+    def note_start(self) -> None:
+        """From now on, their state includes each plain attribute that has changed since."""
+        own = ((name, each) for name, each, _ in _named(self) if _is_the_scripts(each))
+        self._at_start = {name: _plain_attributes(each) for name, each in own}
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._list.callbacks)
 
     def states(self) -> CallbackStates:
-        return read(self)
+        states = read(self)
+        for name, callback, _ in _named(self):
+            if (before := self._at_start.get(name)) is not None:
+                now = _plain_attributes(callback).items()
+                changed = {key: v for key, v in now if key not in before or before[key] != v}
+                self._changed |= {(name, key) for key in changed}
+                states[name] = states.get(name, {}) | {
+                    k: v for k, v in now if (name, k) in self._changed
+                }
+        return states
 
     def set_states(self, states: Mapping[str, Any], idle_only: bool = False) -> None:
         write(self, states, idle_only)
@@ -118,6 +156,32 @@ def _named(callbacks: Iterable[Any]) -> Iterator[tuple[str, Any, bool]]:
             kind = type(callback).__name__
             seen[kind] += 1
             yield f"{kind} {seen[kind]}", callback, wraps and not outer.active_callbacks
+
+
+def _is_the_scripts(callback: Any) -> bool:
+    return not type(callback).__module__.startswith(("keras.", "kps."))
+
+
+def _plain_attributes(callback: Any) -> dict[str, Any]:
+    """Returns copies of those that JSON gives back as they are."""
+
+    def copied(value: Any) -> Any:
+        if isinstance(value, np.number):
+            return value.item()
+        if type(value) is list:
+            return list(map(copied, value))
+        if type(value) is dict and all(type(key) is str for key in value):
+            return {key: copied(each) for key, each in value.items()}
+        if value is None or type(value) in (bool, int, float, str):
+            return value
+        raise TypeError
+
+    found = {}
+    for key, value in vars(callback).items():
+        with contextlib.suppress(TypeError):
+            if key != "params":
+                found[key] = copied(value)
+    return found
 
 
 def _plain(value: Any) -> Any:

@@ -18,6 +18,8 @@ from kps.tables import table as tables
 class KerasEvaluator:
     """The `Evaluator` of `kps.replica.interface`, for one pass over the data."""
 
+    deals = False
+
     def __init__(self, run: Run, feed: Feed) -> None:
         self._run, self._feed, self._model, self._replica = run, feed, run.model, run.replica
         self._job, self._batches = session.current(), 0

@@ -7,12 +7,16 @@ import contextlib
 import functools
 import inspect
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
+from kps.dealing import setting
 from kps.frontends import hooks
 from kps.frontends.keras import internals, missing_weights
+from kps.frontends.keras.callback_state import read_batch_logs
+from kps.frontends.keras.dealt.feed import DealtFeed
+from kps.frontends.keras.dealt.trainer import DealtEvaluator, DealtTrainer
 from kps.frontends.keras.evaluator import KerasEvaluator
 from kps.frontends.keras.feed import Feed
 from kps.frontends.keras.optimizer import refuse_local_mode
@@ -26,8 +30,9 @@ from kps.training.protocol import FitProtocol
 
 
 def fit(plain: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    found = loop_callbacks(_arguments(_fit, model, args, kwargs).get("callbacks"))
+    found = loop_callbacks(arguments("fit", model, args, kwargs).get("callbacks"))
     acts_alone = any(each.acts_alone for each in found) and session.role() == "worker"
+    acts_alone |= bool(found and setting.for_this_call())
     if model.compiled and ((found and session.has_peers()) or acts_alone):
         with abandoning.elsewhere(), missing_weights.readable(replica_of(model)):
             return _fit(model, *args, **kwargs)
@@ -36,13 +41,15 @@ def fit(plain: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def evaluate(plain: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    given = _arguments(_evaluate, model, args, kwargs)
+    given = arguments("evaluate", model, args, kwargs)
     if given.keys() - inspect.signature(_evaluate).parameters.keys():
         return plain(model, *args, **kwargs)  # Keras names the argument that it does not know.
     if validation := running_validation(given.get("callbacks")):
         logs = validation.run()
     elif (
-        session.has_peers() and model.compiled and (found := loop_callbacks(given.get("callbacks")))
+        (session.has_peers() or setting.for_this_call())
+        and model.compiled
+        and (found := loop_callbacks(given.get("callbacks")))
     ):
         with abandoning.elsewhere(), contextlib.ExitStack() as stack:
             if any(each.merges_metrics for each in found):
@@ -84,22 +91,32 @@ def _fit(
         data, validation_data = internals.split_validation(data, validation_split)
     if validation_data is not None:
         validation_data = keras.utils.unpack_x_y_sample_weight(validation_data)
-    feed = Feed(
-        model, data, batch_size, steps_per_epoch, shuffle=shuffle, class_weight=class_weight
-    )
+    feed: Any
+    options = {"shuffle": shuffle, "class_weight": class_weight}
+    if deals := setting.for_this_call():
+        # A script that calls fit once for each epoch gets a new order each time.
+        salt, listens = (
+            0 if initial_epoch else replica_of(model).updates(),
+            read_batch_logs(callbacks),
+        )
+        options |= {"epoch": initial_epoch, "salt": salt, "listens": listens}
+    feed = (DealtFeed if deals else Feed)(model, data, batch_size, steps_per_epoch, **options)
     feed.rewind()
     run = Run(model, _listed(callbacks, model, feed, verbose, epochs, add_history=True), True)
-    size = validation_batch_size or batch_size
-    validation = _Validation(run, validation_data, size, validation_steps, validation_freq)
+    size, due = validation_batch_size or batch_size, _Due(validation_freq, initial_epoch)
+    validation = _Validation(run, validation_data, size, validation_steps, due)
     model.stop_training = False
     model.make_train_function()
     with run.configured():
         if session.has_peers():
             refuse_misfits(model, run.hooks.callbacks)
         run.spread_layers(feed)
-        trainer = KerasTrainer(run, feed, validation.after_epoch)
+        trainer = (DealtTrainer if deals else KerasTrainer)(run, feed, validation.after_epoch)
         run.protocol = FitProtocol(run.replica, run.callbacks, trainer, run.root, run.backup)
         loop.fit(trainer, run.hooks, run.protocol, range(initial_epoch, epochs))
+    if deals:  # A newcomer may have missed epochs, and the script may use its data again.
+        feed.walk.catch_up(done := max(model.history.epoch, default=-1) + 1)
+        validation.catch_up(done)
     return model.history
 
 
@@ -114,28 +131,57 @@ def _evaluate(
     callbacks: Any = None,
     return_dict: bool = False,
 ) -> Logs:
-    feed = Feed(model, (x, y, sample_weight), batch_size, steps)
+    feed: Any
+    if deals := setting.for_this_call():
+        listens = read_batch_logs(callbacks)
+        feed = DealtFeed(model, (x, y, sample_weight), batch_size, steps, listens=listens)
+    else:
+        feed = Feed(model, (x, y, sample_weight), batch_size, steps)
     feed.rewind()
     run = Run(model, _listed(callbacks, model, feed, verbose, 1, add_history=False), False)
     with run.configured():
         run.spread_layers(feed)
-        return loop.evaluate(KerasEvaluator(run, feed), run.hooks, run.replica, run.root)
+        evaluator = DealtEvaluator(run, feed).begin(0) if deals else KerasEvaluator(run, feed)
+        logs = loop.evaluate(evaluator, run.hooks, run.replica, run.root)
+    if deals:
+        feed.walk.catch_up(1)
+    return logs
+
+
+class _Due(NamedTuple):
+    """The arguments `validation_freq` and `initial_epoch`."""
+
+    frequency: Any
+    first: int
+
+    def count(self, epochs_done: int) -> int:
+        """Returns how many validations this fit has had by then."""
+        if isinstance(frequency := self.frequency, list):
+            return len({each for each in frequency if self.first < each <= epochs_done})
+        if not isinstance(frequency, int):
+            raise ValueError(f"validation_freq must be a number or a list, but is {frequency!r}.")
+        return epochs_done // frequency - self.first // frequency
 
 
 class _Validation:
     """The validation of one `fit`. It goes through `model.evaluate`, which may be overridden."""
 
     def __init__(
-        self, run: Run, data: Any, batch_size: int | None, steps: int | None, frequency: Any
+        self, run: Run, data: Any, batch_size: int | None, steps: int | None, due: _Due
     ) -> None:
-        self._run, self._data, self._frequency = run, data, frequency
-        self._batch_size, self._steps = batch_size, steps
+        self._run, self._data, self._due = run, data, due
+        self._batch_size, self._steps, self._number = batch_size, steps, 0
+        self._dealt: DealtFeed | None = None
+        if data is not None and setting.for_this_call():  # Now, where a newcomer passes too.
+            listens = read_batch_logs(run.hooks)
+            self._dealt = DealtFeed(run.model, data, batch_size, steps, listens=listens)
+            self._evaluator = DealtEvaluator(run, self._dealt)
 
     def after_epoch(self, epoch: int) -> Logs:
         model, callbacks = self._run.model, self._run.hooks
-        if self._data is None or not self._is_due(epoch + 1):
+        if self._data is None or (number := self._due.count(epoch)) == self._due.count(epoch + 1):
             return {}
-        x, y, sample_weight = self._data
+        (x, y, sample_weight), self._number = self._data, number
         with hooks.linking(callbacks, self):
             logs = model.evaluate(
                 x=x,
@@ -149,25 +195,26 @@ class _Validation:
         return {f"val_{name}": value for name, value in logs.items()}
 
     def run(self) -> Logs:
-        self._feed.rewind()
-        evaluator = KerasEvaluator(self._run, self._feed)
-        return loop.validate(evaluator, self._run.hooks, self._run.protocol)
+        run = self._run
+        (self._dealt or self._feed).rewind()
+        evaluator = (
+            self._evaluator.begin(self._number) if self._dealt else KerasEvaluator(run, self._feed)
+        )
+        return loop.validate(evaluator, run.hooks, run.protocol)
 
-    def _is_due(self, epochs_done: int) -> bool:
-        if isinstance(frequency := self._frequency, list):
-            return epochs_done in frequency
-        if not isinstance(frequency, int):
-            raise ValueError(f"validation_freq must be a number or a list, but is {frequency!r}.")
-        return epochs_done % frequency == 0
+    def catch_up(self, epochs_done: int) -> None:
+        if self._dealt:
+            self._dealt.walk.catch_up(self._due.count(epochs_done))
 
     @functools.cached_property
     def _feed(self) -> Feed:
         return Feed(self._run.model, self._data, self._batch_size, self._steps)
 
 
-def _arguments(function: Any, model: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Returns the arguments of a call by name."""
-    return dict(zip(inspect.signature(function).parameters, (model, *args), strict=False)) | kwargs
+def arguments(method: str, model: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Returns the arguments of a call of "fit" or "evaluate" by name."""
+    names = inspect.signature(_fit if method == "fit" else _evaluate).parameters
+    return dict(zip(names, (model, *args), strict=False)) | kwargs
 
 
 def _limited(epochs: int) -> int:
@@ -178,10 +225,9 @@ def _limited(epochs: int) -> int:
     return epochs
 
 
-def _listed(
-    given: Any, model: Any, feed: Feed, verbose: Any, epochs: int, add_history: bool
-) -> Any:
+def _listed(given: Any, model: Any, feed: Any, verbose: Any, epochs: int, add_history: bool) -> Any:
     if isinstance(given, keras.callbacks.CallbackList):
         return given
     params = {"verbose": verbose, "epochs": epochs, "steps": feed.length}
-    return keras.callbacks.CallbackList(given, add_history, verbose != 0, model, **params)
+    adds_bar = verbose != 0 and not setting.for_this_call()  # That has one for rank 0 already.
+    return keras.callbacks.CallbackList(given, add_history, adds_bar, model, **params)

@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from kps.dealing import setting
 from kps.frontends import hooks
 from kps.frontends.keras import internals
 
@@ -20,6 +21,7 @@ def saved_in_memory(model: Any) -> io.BytesIO:
         path = Path(folder, "model.weights.h5")
         _diverted[str(path)] = memory, stack
         stack.callback(_diverted.pop, str(path))
+        stack.enter_context(setting.solo())
         model.save_weights(str(path))
         # A model's class may have its own way to save.
         return io.BytesIO(path.read_bytes()) if path.exists() else memory

@@ -108,6 +108,8 @@ async_train, async_test = Private("_async_train"), Private("_async_test")
 # The objects through which Keras reads its data.
 ArrayAdapter = _imported("trainers.data_adapters", "ArrayDataAdapter")
 make_adapter = Private("get_data_adapter", _imported("trainers", "data_adapters"))
+array_inputs = Private("_inputs")
+sliceable = _imported("trainers.data_adapters.array_slicing", "convert_to_sliceable")
 numpy_batches, tf_batches = Private("get_numpy_iterator"), Private("get_tf_dataset")
 jax_batches, torch_batches = Private("get_jax_iterator"), Private("get_torch_dataloader")
 torch_loader_of = _imported("trainers.data_adapters.data_adapter_utils", "get_torch_dataloader")
@@ -119,6 +121,7 @@ direct_assign = Private("_direct_assign", keras.Variable)
 
 # Losses and metrics.
 mask_of = _imported("backend.common.masking", "get_keras_mask")
+set_mask = _imported("backend.common.masking", "set_keras_mask")
 apply_mask = _imported("losses.loss", "apply_mask")
 compute_loss = Private("_compute_loss", _Model)
 aggregate_added_loss = Private("_aggregate_additional_loss", _Model)
@@ -162,6 +165,11 @@ def check() -> None:
     for each in globals().values():
         if isinstance(each, Private) and each.owner:
             each(each.owner)
+
+
+def adapter_for(**arguments: Any) -> Any:
+    """Checks the arguments of `fit` that concern its data, and returns what reads that."""
+    return make_adapter(make_adapter.owner)(**arguments)
 
 
 def layers_of(layer: Any) -> list[Any]:

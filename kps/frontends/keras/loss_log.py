@@ -104,6 +104,12 @@ class LossLog:
             for log in self.family():
                 log._read()
 
+    def rows(self) -> Array:
+        """Returns the rows so far, or ends the job if they differ in their terms."""
+        if (width := self.shape()[1]) < 0:
+            raise session.current().fail(ConfigError(_IRREGULAR))
+        return np.concatenate([np.zeros((0, width)), *self._rows])
+
     def shape(self) -> tuple[int, int]:
         """Its rows and their width. That is 0 where it has none, and -1 where they are no use."""
         self._read()
@@ -142,9 +148,9 @@ class LossLog:
         if not widths or not count:
             return []
         own = np.concatenate([np.zeros((0, widths.pop())), *self._rows])
-        sums = np.pad(_additive(own), [(0, count - len(own)), (0, 0)])
+        sums = np.pad(additive(own), [(0, count - len(own)), (0, 0)])
         sums = arrays.exchange(Op.SUM, [sums], title="merging losses")[0]
-        rows, lengths, losses, values = _joined(sums)
+        rows, lengths, losses, values = joined(sums)
 
         updates = {}
         for i, tracker in enumerate(self._trackers()):
@@ -196,8 +202,8 @@ def _close(held: Any, sums: tuple[float, float]) -> bool:
     return bool(np.allclose(held, sums, rtol=2e-5, atol=0, equal_nan=True))
 
 
-def _additive(own: Array) -> Array:
-    """Rows that can be summed over the workers: see `_joined`."""
+def additive(own: Array) -> Array:
+    """Rows that can be summed over the workers: see `joined`."""
     rows, lengths, losses = own[:, :_TERMS].T
     counts, factors, values = (own[:, _TERMS + i :: 3] for i in range(3))
     with np.errstate(invalid="ignore"):
@@ -208,7 +214,7 @@ def _additive(own: Array) -> Array:
         return np.column_stack([*columns, weights * values * factors])
 
 
-def _joined(sums: Array) -> tuple[Array, Array, Array, Array]:
+def joined(sums: Array) -> tuple[Array, Array, Array, Array]:
     """For each step: its rows, the length of its loss, that loss, and the value of each term."""
     rows, lengths, rest = sums[:, :3].T
     counts, values, parts = np.split(sums[:, 3:], 3, axis=1)

@@ -16,10 +16,9 @@ import numpy as np
 
 from kps.engine.arrays import Array
 from kps.frontends import hooks
-from kps.frontends.keras import internals
+from kps.frontends.keras import doubts, internals
 from kps.frontends.optional import is_tf, tf
 from kps.log import logger
-from kps.runtime import session
 
 HOOK = "merge_workers"
 # A rule is one of "sum", "max", "min", "mean" and "only_first_replica", or this.
@@ -27,7 +26,7 @@ UNKNOWN = ""
 _FAR = 2000  # Beyond what the made-up batches give, and exact in float16.
 _DRAWS = 4
 
-BY_BATCH = (
+_BY_BATCH = (
     "The metric %r is computed on each batch as a whole, in a way that kps cannot join. It is "
     "taken over the workers' own batches, and may differ from one process's. To make it exact, "
     "have it keep sums over rows, or return one value for each row."
@@ -46,6 +45,10 @@ def own_functions(model: Any) -> list[Any]:
     """Returns the metrics that take the mean of one of the script's functions."""
     wrappers = (m for m in metrics_of(model) if isinstance(m, keras.metrics.MeanMetricWrapper))
     return [metric for metric in wrappers if not _is_keras(internals.metric_function(metric))]
+
+
+def doubt(metric: Any) -> None:
+    doubts.report(f"the metric {metric.name!r}", _BY_BATCH % metric.name)
 
 
 def variables_of(metric: Any) -> list[Any]:
@@ -128,7 +131,7 @@ def _tried(metric: Any, specs: Any) -> list[str]:
         for i in range(len(before))
     ]
     if by_batch and UNKNOWN not in rules:
-        session.warn_once(BY_BATCH % metric.name)
+        doubt(metric)
     return rules
 
 

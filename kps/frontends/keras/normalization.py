@@ -1,5 +1,6 @@
 """Batch normalisation over all workers."""
 
+import contextlib
 from typing import Any
 
 import keras
@@ -25,6 +26,12 @@ class SyncBatchNormalization(_Plain):  # type: ignore[valid-type,misc]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs | {"synchronized": True})
+
+
+def joining(layer: Any) -> contextlib.AbstractContextManager[None]:
+    """Has a plain layer take all workers' statistics for a while."""
+    plain = internals.moments(type(layer))
+    return internals.moments.around(layer, lambda _, *args: _joined_moments(plain, layer, *args))
 
 
 def _joined_moments(plain: Any, layer: Any, inputs: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:

@@ -12,6 +12,7 @@ from kps.collectives.backend import not_rewritten
 from kps.collectives.gradients import Options
 from kps.collectives.guard import require_worker
 from kps.collectives.request import Request, Tensor
+from kps.dealing import setting
 from kps.engine.library import Op
 from kps.errors import ConfigError
 from kps.frontends import guard, hooks
@@ -52,7 +53,8 @@ def install() -> None:
         # The exchange goes before this check of the gradients. A worker that overflowed alone would
         # otherwise skip the step and stall the rest.
         found, apply = distributor_of(scaler), functools.partial(plain, scaler)
-        if found and not session.current().alone and found.strategy.is_synchronous:
+        exchanges = found and not found.is_averaged and found.strategy.is_synchronous
+        if found and exchanges and not session.current().alone:
             return found.apply_scaled(scaler, apply, list(grads), trainable_variables)
         apply(grads, trainable_variables)
 
@@ -90,6 +92,14 @@ def innermost(optimizer: Any) -> Any:
     return optimizer.inner_optimizer if scales else optimizer
 
 
+def steps_gathered_alone(optimizer: Any) -> int | None:
+    """Returns how many batches' gradients a worker adds up before it exchanges them, if several.
+
+    Dealt batches are exchanged one by one, so that a lost worker takes no gradient with it.
+    """
+    return None if setting.is_on() else optimizer.gradient_accumulation_steps
+
+
 def distributor_of(optimizer: Any) -> "Distributor | None":
     return hooks.linked(innermost(optimizer))  # type: ignore[no-any-return]
 
@@ -117,6 +127,7 @@ class Distributor:
         applied: Whether an update has been traced or run with this strategy.
         count: What this worker's gradients count for, as in `Request`, within one step.
         started: As in `Update`, within one step.
+        is_averaged: Whether the gradients that it is given are the workers' mean already.
         plain_apply: Keras's own.
         calls: How often `apply` and `apply_scaled` have been called.
     """
@@ -126,7 +137,7 @@ class Distributor:
         self.count: Tensor = None
         self.started: Any = None
         self.calls: Counter[str] = Counter()
-        self._optimizer, self._already_averaged = optimizer, False
+        self._optimizer, self.is_averaged = optimizer, False
         self.plain_apply, vars(optimizer)["apply"] = optimizer.apply, self.apply
         native.watch_build(optimizer)
         hooks.link(optimizer, self)
@@ -136,7 +147,7 @@ class Distributor:
         require_worker()
         optimizer, grads, self.applied = self._optimizer, list(grads), True
         self.calls["apply"] += 1
-        if self._already_averaged:
+        if self.is_averaged:
             return self.plain_apply(grads, trainable_variables)
         variables = self._variables(trainable_variables)
         if session.current().alone or not grads or not variables:
@@ -157,10 +168,10 @@ class Distributor:
         variables = self._variables(given or None)
 
         def apply(averaged: list[Tensor]) -> None:
-            with hooks.replaced(self, "_already_averaged", True):
+            with hooks.replaced(self, "is_averaged", True):
                 plain(averaged, variables)
 
-        if self._optimizer.gradient_accumulation_steps:
+        if steps_gathered_alone(self._optimizer):
             return self._apply_if_all_finite(scaler, plain, grads, variables)
         self._update(grads, variables, apply, scaler.dynamic_scale)
 
@@ -180,6 +191,7 @@ class Distributor:
             updates.refuse(variables, f'mode="{mode}"', "Leave the mode at its default.")
         if self._optimizer.gradient_accumulation_steps:
             updates.refuse_accumulation(self._optimizer, variables)
+        if steps_gathered_alone(self._optimizer):
             accumulation = Accumulation(self._optimizer, grads, variables, options)
         with updates.pushed(grads, variables, self.count) as grads:
             self.strategy.apply(

@@ -6,12 +6,18 @@ from typing import Any
 import keras
 
 from kps.collectives.tensors import SEED_STATE
+from kps.dealing import setting
 from kps.frontends import hooks
 from kps.frontends.keras import internals, local_variables
 from kps.frontends.keras.backends import native
 from kps.frontends.keras.merge_rules import MergeRules
 from kps.frontends.keras.normalization import SyncBatchNormalization
-from kps.frontends.keras.optimizer import Distributor, distributor_of, innermost
+from kps.frontends.keras.optimizer import (
+    Distributor,
+    distributor_of,
+    innermost,
+    steps_gathered_alone,
+)
 from kps.frontends.keras.tables import links
 from kps.replica import sync
 from kps.replica.interface import History, Layout
@@ -20,7 +26,8 @@ from kps.tables import table as tables
 from kps.training.strategies import Strategy, mode_of
 
 # A stateful RNN's memory belongs to this worker's sequences.
-_LOCAL_STATE = (SEED_STATE, "rnn_state")
+RNN_STATE = "rnn_state"
+_LOCAL_STATE = (SEED_STATE, RNN_STATE)
 
 
 def replica_of(model: Any) -> "KerasReplica":
@@ -118,6 +125,8 @@ class KerasReplica:
 
     def statistics(self) -> list[Any]:
         """Returns batch normalisation's moving statistics, which each worker gathers alone."""
+        if setting.is_on():  # There they are of the whole batch.
+            return []
         # Nobody can tell a wrapped model how its state combines, and that is mostly statistics.
         wrappers = keras.layers.JaxLayer, keras.layers.TFSMLayer
         layers = (layer for layer in self.layers() if isinstance(layer, wrappers))
@@ -149,14 +158,14 @@ class KerasReplica:
         return [
             int(internals.batches_applied(optimizer).numpy()) % period
             for optimizer in map(innermost, self.optimizers())
-            if (period := optimizer.gradient_accumulation_steps)
+            if (period := steps_gathered_alone(optimizer))
             and (found := distributor_of(optimizer))
             and found.strategy.in_step
         ]
 
     def accumulators(self) -> list[Any]:
         inner = map(innermost, self.optimizers())
-        gathering = (each for each in inner if each.gradient_accumulation_steps and each.built)
+        gathering = (each for each in inner if steps_gathered_alone(each) and each.built)
         stores = [store for optimizer in gathering for store in internals.accumulators(optimizer)]
         return sync.without(stores, self._slots_apart())
 

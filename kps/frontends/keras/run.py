@@ -79,7 +79,7 @@ class Run:
             stack.enter_context(session.current().explaining(*native.ERRORS))
             yield
 
-    def spread_layers(self, feed: Feed) -> None:
+    def spread_layers(self, feed: Any) -> None:
         """Gives all workers what the root's layers hold, before any callback sees the model."""
         if session.current().alone:
             return
@@ -88,9 +88,9 @@ class Run:
             internals.symbolic_build(self.model)(data_batch=example)
         self._has_unbuilt_layers = spreading.spread_layer_state(self.model, present_root(self.root))
 
-    def build(self, batch_or_spec: Any) -> None:
+    def build(self, batch_or_spec: Any, traced: Any = None) -> None:
         """Creates the variables that a step would, without running one."""
-        traced = step.for_tracing(self.model, self.trains)
+        traced = traced or step.for_tracing(self.model, self.trains)
         native.build(self.model, traced, self.replica.optimizers(), batch_or_spec)
         self._spread_new_layers()
 

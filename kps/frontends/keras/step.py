@@ -6,11 +6,12 @@ method that turns a step into a function.
 
 import contextlib
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
 from kps.collectives import tensors
+from kps.dealing import setting
 from kps.errors import ConfigError
 from kps.frontends import hooks
 from kps.frontends.keras import aggregation, batch_metrics, internals, loss_log
@@ -27,44 +28,70 @@ _CROSSES = (
 )
 
 
+class Part(NamedTuple):
+    """What a train or test function gets in place of a batch that has been dealt.
+
+    Attributes:
+        salt: As in `Region.drawing_apart`.
+        place: As in `Gathering.attach`.
+        more: Whatever else its way needs.
+    """
+
+    batch: Any
+    salt: Any
+    place: Any = None
+    more: Any = None
+
+
 class Step:
     """A model's `train_step` or `test_step`, with the hooks around it.
 
     Attributes:
         log: The losses of the batches that it has run.
         overlap: What runs in place of its function, once that has been made.
+        way: How it runs on a part of a dealt batch, and `ways` has those that were chosen before.
     """
 
     def __init__(self, model: Any, plain: Any, trains: bool) -> None:
-        self._replica, self._plain, self._trains = replica_of(model), plain, trains
+        self.model, self.plain, self.trains = model, plain, trains
+        self._replica = replica_of(model)
         self.log = loss_log.log_of(self._replica, "train_step" if trains else "test_step")
         self.log.renew()
         self.overlap: Any = None
+        self.way: Any = None
+        self.ways: dict[str, Any] = {}
         self._analyses: dict[str, Any] = {}
 
     def run(self, data: Any) -> Any:
-        replica, model = self._replica, self._replica.model
-        if not session.has_peers():
-            return self._plain(data)
+        if isinstance(data, Part):
+            return self.way.run(data)
+        # Under `kps.distribute()`, every worker has all of a batch that was not dealt.
+        is_own = session.has_peers() and not setting.is_on()
+        return self.weighed(data)[0] if is_own else self.plain(data)
+
+    def weighed(self, data: Any, totals: Any = None) -> tuple[Any, Weighing]:
+        """Makes the step on this worker's rows. `totals` are as in `Weighing`."""
+        replica, model = self._replica, self.model
         rows, crossings = native.rows_in(data), tensors.crossings()
-        weighing = Weighing(model, self._plain, data, rows, self._trains, self.log, self._analyses)
+        weighing = Weighing(model, self.plain, data, rows, self.trains, self.log, self._analyses)
+        weighing.totals = totals
         with contextlib.ExitStack() as stack:
             if self.log.is_on:
                 weighing.attach(stack)
                 batch_metrics.watch(model, self.log, rows, self._analyses, stack)
             replica.merge_rules.watch(model, stack)
-            changes = aggregation.Changes(replica, data, stack) if self._trains else None
-            if self._trains and has_plain_step(model):
+            changes = aggregation.Changes(replica, data, stack) if self.trains else None
+            if self.trains and has_plain_step(model) and totals is None:
                 _start_in_backward_pass(model, stack)
-            logs = self._plain(data)
+            logs = self.plain(data)
         weighing.confirm()
-        own = distributor_of(model.optimizer) if self._trains else None
+        own = distributor_of(model.optimizer) if self.trains else None
         if own and own.strategy.method:
             if tensors.crossings() != crossings:
                 raise session.current().fail(ConfigError(_CROSSES))
         elif changes and weighing.is_synchronous:
             changes.combine(rows)
-        return logs
+        return logs, weighing
 
 
 def _start_in_backward_pass(model: Any, stack: contextlib.ExitStack) -> None:
@@ -97,9 +124,9 @@ def _make_function(kind: str, plain: Any, model: Any, force: bool = False) -> An
     function, trains = getattr(model, f"{kind}_function"), kind == "train"
     # One that Keras made before this process had peers lacks the hooks.
     is_due = force or not function or internals.is_keras_function(function)
-    if not (is_due and session.has_peers()):
+    if not (is_due and (session.has_peers() or setting.is_on())):
         return plain(model, force)
-    if trains and replica_of(model).distributors():
+    if trains and replica_of(model).distributors() and session.has_peers():
         native.refuse_replicas(model)
         replica_of(model).synchronize_batch_normalization()
     with contextlib.ExitStack() as stack:

@@ -39,6 +39,8 @@ _KERAS_BACKUP = (
 class KerasTrainer:
     """The `Trainer` of `kps.replica.interface`."""
 
+    deal: Any = None
+
     def __init__(self, run: Run, feed: Feed, validate: Callable[[int], Logs]) -> None:
         self._run, self._feed, self._replica, self._model = run, feed, run.replica, run.model
         self._job, self._callbacks = session.current(), run.hooks
@@ -97,7 +99,7 @@ class KerasTrainer:
 
     @contextlib.contextmanager
     def epoch(
-        self, done: int | None, after_skipping: Callable[[], None]
+        self, number: int, done: int | None, after_skipping: Callable[[], None]
     ) -> Iterator[Iterator[Call]]:
         if self._feed.follow_membership():
             self._callbacks.set_params({**self._callbacks.params, "steps": self._feed.length})

@@ -24,10 +24,10 @@ from kps.collectives.request import IN_FULL, Request, Tensor
 from kps.engine.library import Op
 from kps.errors import ConfigError
 from kps.frontends import hooks
-from kps.frontends.keras import internals
+from kps.frontends.keras import doubts, internals
 from kps.frontends.keras.backends import native
 from kps.frontends.keras.loss_log import LossLog
-from kps.frontends.keras.optimizer import distributor_of, innermost
+from kps.frontends.keras.optimizer import distributor_of, innermost, steps_gathered_alone
 from kps.frontends.keras.replica import has_plain_step, replica_of
 from kps.frontends.optional import tf
 from kps.frontends.reductions import positive
@@ -86,6 +86,8 @@ class Weighing:
 
     Attributes:
         is_synchronous: Whether the workers make this step together.
+        numbers: The batch's rows, the size of the last loss, and the count of each of its terms.
+        totals: If the batch is one piece of many, the sums of their `numbers`.
     """
 
     def __init__(
@@ -117,6 +119,8 @@ class Weighing:
         self._given: Iterator[Tensor] | None = None  # Values in place of the terms.
         self._in_plain_step = self._has_added_losses = False
         self._layers = internals.layers_of(model)
+        self.numbers: list[Tensor] = []
+        self.totals: Tensor = None
         log.is_on = not own or own.strategy.options.weighs
 
     def attach(self, stack: contextlib.ExitStack) -> None:
@@ -151,7 +155,7 @@ class Weighing:
         }
         missed = [name for name, is_due in due.items() if is_due and name not in self._seen]
         missed = missed if self.log.is_on else []
-        if distributor and model.trainable_weights:
+        if distributor and model.trainable_weights and self.totals is None:
             scales = innermost(model.optimizer) is not model.optimizer
             hook = "scaled" if scales and distributor.strategy.is_synchronous else "apply"
             is_traced = not (scales and hook == "apply") or backend.is_tracing()
@@ -196,6 +200,11 @@ class Weighing:
             call.size, call.is_weighed = size, self._in_plain_step
             if self.taker.options and not call.is_weighed:
                 raise session.current().fail(ConfigError(_UNREDUCED))
+        self.numbers = [self._rows, *call.numbers()]
+        if self.totals is not None:
+            call.weigh(
+                self.numbers, ops.unstack(ops.convert_to_tensor(self.totals), len(self.numbers))
+            )
         if (count := self._only_count(call)) is not None and self._distributor:
             self._distributor.count, call.is_weighed = count, False
         return total
@@ -214,7 +223,7 @@ class Weighing:
             return None
         options, count = distributor.strategy.options, call.terms[0].count
         # Gradients that are added up, here or within the model, must be weighed before that.
-        mixed = innermost(model.optimizer).gradient_accumulation_steps
+        mixed = steps_gathered_alone(innermost(model.optimizer))
         if mixed or tensors.crossings() != self._crossings or not options.weighs:
             return None
         if count is IN_FULL or call.size is not None:
@@ -278,7 +287,7 @@ class Weighing:
         for term, (count, is_known) in zip(terms, counts, strict=True):
             term.count = count
             if not is_known:
-                session.warn_once(_UNKNOWN % term.source)
+                doubts.report(term.source, _UNKNOWN % term.source)
 
 
 class _Call:
@@ -316,24 +325,33 @@ class _Call:
         options = self._taker.options
         if not (self.is_weighed and options and options.weighs and term.count is not None):
             return gradient
-        self._factors = self._factors or self._exchange(options.name)
+        if not self._factors:
+            self._exchange(options.name)
         factor = next(f for t, f in zip(self.terms, self._factors, strict=True) if t is term)
         return backend.times(gradient, factor)
 
-    def _exchange(self, name: str) -> list[Tensor]:
+    def numbers(self) -> list[Tensor]:
         counts = [1.0 if term.count is IN_FULL else term.count for term in self.terms]
-        numbers = [1.0, 1.0 if self.size is None else positive(self.size), *counts]
-        own = ops.stack([ops.cast(number, "float32") for number in numbers])
-        labels = ["the number of loss terms"]
-        results = backend.run([Request(Op.SUM, [own], "the loss's counts", name, labels=labels)])
-        workers, size, *totals = ops.unstack(results.tensors[0][0], len(numbers))
-        # A cancelled step must add nothing to accumulated gradients.
-        scale = workers * ops.cast(results.done, "float32")
-        scale = scale if self.size is None else scale * size / own[1]
-        return [
+        return [1.0 if self.size is None else positive(self.size), *counts]
+
+    def weigh(self, own: list[Tensor], totals: list[Tensor], done: Tensor = 1.0) -> None:
+        """Takes `numbers` and their sums, each after what the gradient as a whole counts for."""
+        scale = totals[0] / own[0] * done
+        scale = scale if self.size is None else scale * totals[1] / own[1]
+        self._factors = [
             scale if term.count is IN_FULL else scale * (term.count / total)
-            for term, total in zip(self.terms, totals, strict=True)
+            for term, total in zip(self.terms, totals[2:], strict=True)
         ]
+
+    def _exchange(self, name: str) -> None:
+        own = [ops.cast(number, "float32") for number in (1.0, *self.numbers())]
+        labels, stacked = ["the number of loss terms"], ops.stack(own)
+        results = backend.run(
+            [Request(Op.SUM, [stacked], "the loss's counts", name, labels=labels)]
+        )
+        # A cancelled step must add nothing to accumulated gradients.
+        done = ops.cast(results.done, "float32")
+        self.weigh(own, ops.unstack(results.tensors[0][0], len(own)), done)
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ import keras
 import numpy as np
 
 from kps.checkpoint.files import Manifest
+from kps.dealing import setting
 from kps.frontends.keras import layer_state, outline
 from kps.frontends.keras.callback_state import running
 from kps.frontends.keras.in_memory import saved_in_memory
@@ -82,7 +83,7 @@ class KerasWeightsFile:
             outline.check_same(manifest.model, self.outline())
         self._replica.build_optimizers([manifest.optimizers])
         self._check_fit(path, manifest)
-        with saving.without_rows():
+        with saving.without_rows(), setting.solo():
             self._model.load_weights(str(path))
         with h5py.File(path, "r") as file:
             best = {

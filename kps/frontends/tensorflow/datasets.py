@@ -22,6 +22,14 @@ def kind_of(step: Any) -> str:
     return type(step).__name__.strip("_").removesuffix("Dataset")
 
 
+def reshuffles_while_read(dataset: Any) -> bool:
+    """Returns whether a later pass's order may depend on how much of this one is read."""
+    inputs = dataset._inputs()
+    is_shuffled = any(kind_of(step) == "Shuffle" for each in inputs for step in steps_of(each))
+    reopens = kind_of(dataset) in ("Repeat", "Cache", "Concatenate")
+    return (is_shuffled and reopens) or any(map(reshuffles_while_read, inputs))
+
+
 def source_fingerprints(dataset: Any) -> list[str]:
     """Of the arrays that the dataset slices. Of paths, only the file names count."""
     slices = (step for step in steps_of(dataset) if kind_of(step) == "TensorSlice")

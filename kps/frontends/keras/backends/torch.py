@@ -158,10 +158,14 @@ def check_jit(model: Any, updates: bool) -> bool:
     return False
 
 
-def seeds() -> list[Any]:
+def generators() -> list[Any]:
     cuda = torch.cuda
     on_gpu = [cuda.default_generators[cuda.current_device()]] if cuda.is_initialized() else []
-    return list(map(_Generator, [torch.default_generator, *on_gpu]))
+    return [torch.default_generator, *on_gpu]
+
+
+def seeds() -> list[Any]:
+    return list(map(_Generator, generators()))
 
 
 def copies(variables: list[Any]) -> list[Tensor]:

@@ -1,0 +1,164 @@
+"""A step under `micro_batch_size`: a fixed row of pieces, whose gradients are added up.
+
+A piece has its own random draws and batch statistics, whichever worker computes it. The moving
+statistics take the mean of what each piece would make of them.
+"""
+
+import contextlib
+from typing import Any
+
+import keras
+import numpy as np
+
+from kps.collectives import arrays, tensors
+from kps.collectives.gradients import scaled
+from kps.collectives.request import IN_FULL, Tensor
+from kps.engine.arrays import Array
+from kps.engine.library import Op
+from kps.frontends import hooks
+from kps.frontends.keras import internals, normalization
+from kps.frontends.keras.backends import native as keras_native
+from kps.frontends.keras.dealt.backends import native
+from kps.frontends.keras.dealt.parts import ByRows, Call, Share
+from kps.frontends.keras.optimizer import distributor_of
+from kps.frontends.keras.step import Part, Step
+from kps.frontends.keras.trainer import copies_of
+from kps.replica import sync
+from kps.replica.interface import Logs
+from kps.runtime import encoding
+
+backend = keras_native.backend
+
+
+class ByPieces(ByRows):
+    """A `Part` with a batch is one piece, and a `Part` with none is the update.
+
+    A loss of several terms needs each term's count in the whole batch before the first piece. That
+    is guessed from the last step, and if masks or weights have changed it, the pieces run again.
+
+    Args:
+        numbers: The length of `Weighing.numbers`.
+    """
+
+    def __init__(self, step: Step, size: int, numbers: int) -> None:
+        super().__init__(step)
+        self.unit, self._per_row = size, np.ones(numbers, "float32")
+        layers = self._region.batch_norms
+        self._statistics = [
+            w for layer in layers for w in layer.non_trainable_weights if layer.trainable
+        ]
+        self._weights = list(step.model.trainable_weights) if step.trains else []
+        self._zeros = {
+            "gradients": [native.zeros(v.shape, v.dtype) for v in self._weights],
+            "changes": [native.zeros(v.shape, v.dtype) for v in self._statistics],
+            "numbers": native.zeros((numbers,), "float32"),
+            "count": native.zeros((), "float32"),
+        }
+        # The traces tell these.
+        self._is_used = [False] * len(self._weights)
+        self._needs_totals = self._is_in_full = False
+        if self._weights and not step.model.optimizer.built:
+            step.model.optimizer.build(self._weights)
+
+    def make(self, share: Share, call: Call) -> Logs:
+        assert self.sums
+        metrics, guess = copies_of(self._model.metrics_variables), self._per_row * share.batch.rows
+        sums = self._add_up(share, call, guess)
+        if self._needs_totals:
+            own = np.asarray(encoding.to_array(sums["numbers"]), float)
+            totals = arrays.exchange(Op.SUM, [own], title="the loss's counts")[0].astype("float32")
+            self._per_row = totals / share.batch.rows
+            if not np.allclose(totals, guess, rtol=1e-6, atol=0):
+                sync.restore(metrics)
+                self.sums.drop_step()
+                self.sums.begin_step(metrics)
+                sums = self._add_up(share, call, totals)
+        if self._weights:
+            pairs = zip(sums["gradients"], self._is_used, strict=True)
+            call(Part(None, None, more=sums | {"gradients": [g if x else None for g, x in pairs]}))
+        return {}
+
+    def part(self, share: Share) -> Part:
+        part = super().part(share._replace(stop=min(share.start + self.unit, share.stop)))
+        return part._replace(more=(self._zeros, self._per_row)) if self._weights else part
+
+    def run(self, part: Part) -> Any:
+        if part.batch is None:
+            return self._update(part.more)
+        with self._region.drawing_apart(part.salt), contextlib.ExitStack() as stack:
+            for layer in self._region.batch_norms:
+                stack.enter_context(internals.moments.around(layer, _own_moments(layer)))
+            if not self._weights:
+                return self._step.weighed(part.batch)[0]
+            return self._piece(part.batch, *part.more, stack)
+
+    def _add_up(self, share: Share, call: Call, totals: Array) -> Any:
+        sums = self._zeros
+        for start in range(share.start, share.stop, self.unit):
+            part = self.part(share._replace(start=start))
+            sums = call(part._replace(more=(sums, totals)) if self._weights else part)
+            assert self.sums
+            self.sums.count_call()
+        return sums
+
+    def _piece(self, batch: Any, sums: Any, totals: Tensor, stack: contextlib.ExitStack) -> Any:
+        optimizer, found = self._model.optimizer, dict[str, Any]()
+        distributor = distributor_of(optimizer)
+        assert distributor
+
+        def apply(gradients: Any, _: Any = None) -> None:
+            found.update(gradients=list(gradients), count=distributor.count)
+
+        def stateless_apply(state: Any, gradients: Any, weights: Any) -> Any:
+            apply(gradients)
+            return weights, state
+
+        stack.enter_context(hooks.replaced(optimizer, "apply", apply))
+        stack.enter_context(hooks.replaced(optimizer, "stateless_apply", stateless_apply))
+        before = list(map(backend.convert, self._statistics))
+        weighing = self._step.weighed(batch, totals)[1]
+        rows, count = weighing.numbers[0], found["count"]
+        self._needs_totals, self._is_in_full = count is None, count is IN_FULL
+        count = rows if count is None else 1.0 if count is IN_FULL else count
+        changes = [
+            backend.convert(v) - old for v, old in zip(self._statistics, before, strict=True)
+        ]
+        sync.restore(list(zip(self._statistics, before, strict=True)))
+        gradients = list(sums["gradients"])
+        for i, gradient in enumerate(found["gradients"]):
+            if gradient is not None:
+                self._is_used[i], like = True, self._weights[i]
+                dense = backend.cast(gradient, like.dtype, like=like)
+                gradients[i] = gradients[i] + backend.times(dense, count)
+        pairs = zip(sums["changes"], changes, strict=True)
+        numbers = keras.ops.stack([keras.ops.cast(x, "float32") for x in weighing.numbers])
+        return {
+            "gradients": gradients,
+            "changes": [total + backend.times(change, rows) for total, change in pairs],
+            "numbers": sums["numbers"] + numbers,
+            "count": sums["count"] + count,
+        }
+
+    def _update(self, sums: Any) -> Any:
+        optimizer, count = self._model.optimizer, sums["count"]
+        if self._statistics:
+            *changes, rows = tensors.push_pull([*sums["changes"], sums["numbers"][0]], op="sum")
+            for variable, change in zip(self._statistics, changes, strict=True):
+                variable.assign(backend.convert(variable) + backend.times(change, 1 / rows))
+        factor = 1.0 if self._is_in_full else 1 / count
+        gradients = scaled(backend, sums["gradients"], factor)
+        with hooks.replaced(
+            distributor_of(optimizer), "count", IN_FULL if self._is_in_full else count
+        ):
+            native.apply(optimizer, gradients, self._weights)
+        return {"count": count}
+
+
+def _own_moments(layer: Any) -> Any:
+    def moments(_: Any, *args: Any) -> Any:
+        with hooks.replaced(layer, "synchronized", False):
+            return plain(layer, *args)
+
+    is_joined = isinstance(layer, normalization.SyncBatchNormalization)
+    plain = internals.moments(keras.layers.BatchNormalization if is_joined else type(layer))
+    return moments
