@@ -1,6 +1,7 @@
 import contextlib
 import os
 import sys
+import tempfile
 
 import pytest
 import testbed
@@ -11,6 +12,8 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Nor may NumPy.
 # A test compiles for far longer than it computes. XLA's own passes still run, and order the calls.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+_STATE = tempfile.TemporaryDirectory(prefix="kps-state-")  # For the seeds of unfinished jobs.
+os.environ["XDG_STATE_HOME"] = _STATE.name
 pytest.register_assert_rewrite("harness")
 
 from harness import tasks  # noqa: E402

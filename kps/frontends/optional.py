@@ -18,3 +18,7 @@ def is_tf(value: Any, *classes: str) -> bool:
     """Whether it is of one of these, such as "data.Dataset". Asking imports nothing."""
     loaded = sys.modules.get("tensorflow")
     return bool(loaded) and any(isinstance(value, operator.attrgetter(c)(loaded)) for c in classes)
+
+
+def is_grain(value: Any) -> bool:
+    return any(kind.__module__.startswith("grain.") for kind in type(value).__mro__)

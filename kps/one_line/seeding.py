@@ -56,7 +56,8 @@ def remembered_until_done(backup_dir: str) -> Any:
 
 def _note() -> Path:
     command = encoding.digest((os.getcwd(), sys.argv))[:32]
-    return session.settings().cache_dir / f"seed-{command}.json"
+    home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return Path(home, "kps", f"seed-{command}.json")
 
 
 def _remembered() -> int | None:

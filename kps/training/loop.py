@@ -28,9 +28,10 @@ def fit(trainer: Trainer, hooks: Hooks, protocol: FitProtocol, epochs: range) ->
                 for call in calls:
                     protocol.begin_step()
                     hooks.on_train_batch_begin(call.first)
-                    logs = protocol.step(call.batches)
-                    hooks.on_train_batch_end(call.last, logs)
-                    if replica.stop:
+                    if (made := protocol.step(call.batches)) is None:
+                        break
+                    hooks.on_train_batch_end(call.last, logs := made)
+                    if protocol.stops():
                         break
             epoch_logs = protocol.share_logs(
                 protocol.finish_training(logs) | trainer.validate(epoch)

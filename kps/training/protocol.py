@@ -192,11 +192,24 @@ class FitProtocol:
         if self._backup:
             self._backup.check()
 
-    def step(self, batches: Iterator[Any]) -> Logs:
-        """Makes the steps of one call, as `Trainer.run` does."""
+    def step(self, batches: Iterator[Any]) -> Logs | None:
+        """Makes the steps of one call, as `Trainer.run` does.
+
+        Returns:
+            None if a dealt batch was given up, because another worker has stopped before it.
+        """
         self._trainer.refresh()
         logs = self._step(batches)
+        if self._trainer.deal and self._job.counters().cancelled > self._cancelled:
+            return None
         return self._trainer.results() if logs is None else logs
+
+    def stops(self) -> bool:
+        """Returns whether this worker ends the epoch here."""
+        # A newcomer has no say, and the others cannot make a dealt step without it.
+        if self._trainer.deal and self._job.is_junior:
+            self.replica.stop = False
+        return self.replica.stop
 
     def _step(self, batches: Iterator[Any]) -> Logs | None:
         job, trainer, preemption = self._job, self._trainer, self._preemption
@@ -212,6 +225,7 @@ class FitProtocol:
             self._has_trained, self._logs, self._resumed_logs = True, logs, None
         counters = job.counters()
         if counters.cancelled > self._cancelled:  # Another worker has stopped.
+            self._batches += made if trainer.deal else 0
             self.replica.stop = True
             return logs
         self._batches += made
@@ -263,6 +277,9 @@ class FitProtocol:
                 shutdown=self._shutdown_request(),
             )
             if self._backup and any(any(theirs.shutdown) for theirs in reports.values()):
+                if self._trainer.deal:  # The others' callbacks have begun one more step.
+                    first = max(reports, key=lambda rank: (reports[rank].stop, -rank))
+                    self._state.only("callbacks").sync_from(first)
                 self._backup.collect_seeds()
             if was_stopped:  # An overlapped step learns of that only in the next one.
                 in_step = self._mode.in_step
@@ -411,7 +428,7 @@ class FitProtocol:
             nonlocal logs
             if self._recovery and self._preemption:
                 self._recovery.admit_and_dismiss()
-                if self._preemption.halting:
+                if self._preemption.halting and not deal:  # Its callbacks have begun this step.
                     return False
             if self._hands_over_from is not None and number >= self._hands_over_from:
                 boundaries.hand_over(self.replica, goes_on=True)

@@ -153,10 +153,35 @@ class After(keras.callbacks.Callback):
 
     def __init__(self, batches, action):
         super().__init__()
-        self.left, self.action = batches, action
+        # No plain numbers, which a resume or a return would restore.
+        self._left, self._action = np.array(batches), iter([action])
 
     def on_train_batch_begin(self, batch, logs=None):
-        if self.left <= 0 and self.action:
-            action, self.action = self.action, None
-            action()
-        self.left -= self.model.steps_per_execution
+        if self._left <= 0:
+            next(self._action, lambda: None)()
+        self._left -= self.model.steps_per_execution
+
+
+class Counter(keras.Model):
+    """Takes row numbers, and its weights count how often each was trained on."""
+
+    def __init__(self, rows):
+        super().__init__()
+        self.uses = self.add_weight(shape=(rows,), initializer="zeros")
+        self(np.zeros((1, 1), "int32"))
+        loss = keras.losses.MeanAbsoluteError(reduction="sum")
+        self.compile(keras.optimizers.SGD(1.0), loss)
+
+    def call(self, rows):
+        return keras.ops.take(self.uses, keras.ops.cast(rows, "int32")) - 1000
+
+    def batches_of(self, *data, callbacks=(), **options):
+        """Fits, and returns the rows of each of the whole job's batches."""
+        totals = [self.get_weights()[0]]
+        note = keras.callbacks.LambdaCallback(
+            on_train_batch_end=lambda *_, **__: totals.append(self.get_weights()[0].round())
+        )
+        self.fit(*data, verbose=0, callbacks=[note, *callbacks], **options)
+        return [
+            np.repeat(np.arange(len(x)), x.astype(int)).tolist() for x in np.diff(totals, axis=0)
+        ]

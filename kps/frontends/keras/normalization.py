@@ -1,6 +1,8 @@
 """Batch normalisation over all workers."""
 
 import contextlib
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -26,6 +28,19 @@ class SyncBatchNormalization(_Plain):  # type: ignore[valid-type,misc]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs | {"synchronized": True})
+
+
+@contextlib.contextmanager
+def frozen(layers: list[Any]) -> Iterator[None]:
+    """Has those layers use their moving statistics in a trial, where each row must be its own."""
+
+    def moving(layer: Any, *_: Any) -> tuple[Tensor, ...]:
+        return tuple(map(native.backend.convert, (layer.moving_mean, layer.moving_variance)))
+
+    with contextlib.ExitStack() as stack:
+        for layer in (each for each in layers if isinstance(each, _Plain)):
+            stack.enter_context(internals.moments.around(layer, functools.partial(moving, layer)))
+        yield
 
 
 def joining(layer: Any) -> contextlib.AbstractContextManager[None]:

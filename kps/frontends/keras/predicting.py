@@ -18,7 +18,7 @@ from kps.frontends.keras import internals, layer_state, outputs
 from kps.frontends.keras.backends import native
 from kps.frontends.keras.sharding import PyDatasetPart
 from kps.frontends.keras.tables import links
-from kps.frontends.optional import is_tf
+from kps.frontends.optional import is_grain, is_tf
 from kps.replica import sync
 from kps.runtime import encoding, session
 from kps.tables import newcomers
@@ -135,7 +135,7 @@ def _share(
             return _in_turns(model, x, steps, options)
         own = _own_batches(len(x), steps)
         seen, part = [sharding.identity(x.dataset)], sharding.some_batches(x, own)
-    elif isinstance(x, Iterator) or is_tf(x, "data.Dataset"):
+    elif isinstance(x, Iterator) or is_tf(x, "data.Dataset") or is_grain(x):
         return _in_turns(model, x, steps, options)
     else:
         rows, each = shards.length_of(x, "kps.predict"), options["batch_size"] or _BATCH_SIZE

@@ -113,12 +113,15 @@ class KerasReplica:
         return list(self._buffers.of(self.layers()))
 
     def optimizer_state(self) -> list[Any]:
+        listed = [variable for each in self.optimizers() for variable in each.variables]
+        return sync.without(_unique(listed + self.unlisted_state()), self._slots_apart())
+
+    def unlisted_state(self) -> list[Any]:
+        """Returns what Keras neither lists nor saves, as with Nadam under loss scaling."""
         optimizers = self.optimizers()
-        # Keras does not list a variable that is made inside a LossScaleOptimizer, as Nadam's is.
         held = (value for each in optimizers for value in vars(innermost(each)).values())
-        unlisted = [value for value in held if isinstance(value, keras.Variable)]
-        state = _unique([*(v for each in optimizers for v in each.variables), *unlisted])
-        return sync.without(state, self._slots_apart())
+        listed = [variable for each in optimizers for variable in each.variables]
+        return sync.without([value for value in held if isinstance(value, keras.Variable)], listed)
 
     def _slots_apart(self) -> list[Any]:
         return [s for o in self.optimizers() for s in local_variables.slots_apart(innermost(o))]

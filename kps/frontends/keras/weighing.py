@@ -24,7 +24,7 @@ from kps.collectives.request import IN_FULL, Request, Tensor
 from kps.engine.library import Op
 from kps.errors import ConfigError
 from kps.frontends import hooks
-from kps.frontends.keras import doubts, internals
+from kps.frontends.keras import doubts, internals, normalization
 from kps.frontends.keras.backends import native
 from kps.frontends.keras.loss_log import LossLog
 from kps.frontends.keras.optimizer import distributor_of, innermost, steps_gathered_alone
@@ -281,7 +281,7 @@ class Weighing:
 
         key = f"{number} {len(terms)} {native.signature(self._data)}"
         if key not in self._analyses:
-            with _left_as_they_are(self._layers):
+            with _left_as_they_are(self._layers), normalization.frozen(self._layers):
                 self._analyses[key] = native.Analysis(step, self._data, len(terms), self._model)
         counts = self._analyses[key].counts(self._data, self._rows)
         for term, (count, is_known) in zip(terms, counts, strict=True):

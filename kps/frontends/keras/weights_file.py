@@ -21,7 +21,8 @@ from kps.frontends.keras.tables import saving
 from kps.replica import sync
 from kps.replica.state import Saved
 
-_BEST, _OUTER = "kps_best_weights", "kps_outer_state"  # Groups that Keras does not look at.
+# Keras does not look at these groups.
+_BEST, _OUTER, _UNLISTED = "kps_best_weights", "kps_outer_state", "kps_optimizer_state"
 
 
 class KerasWeightsFile:
@@ -69,8 +70,10 @@ class KerasWeightsFile:
         best, outer = extras["best weights"], extras["outer state"]
         with saving.without_rows():
             memory = saved_in_memory(self._model)
-        if best or outer:
+        unlisted = [variable.numpy() for variable in self._replica.unlisted_state()]
+        if best or outer or unlisted:
             with h5py.File(memory, "a") as file:
+                file.create_group(_UNLISTED).update(_numbered(unlisted))
                 for number, arrays in enumerate(outer):
                     file.create_group(f"{_OUTER}/{number}").update(_numbered(arrays))
                 for name, arrays in best.items():
@@ -93,6 +96,8 @@ class KerasWeightsFile:
                 ]
                 for name, group in file.get(_BEST, {}).items()
             }
+            unlisted = (each[()] for each in _in_order(file.get(_UNLISTED, {})))
+            sync.restore(list(zip(self._replica.unlisted_state(), unlisted, strict=False)))
             groups = _in_order(file.get(_OUTER, {}))
             outer = [[np.asarray(each[()]) for each in _in_order(group)] for group in groups]
         return {"best weights": best, "outer state": outer}

@@ -136,6 +136,8 @@ class _Reader:
     def _reduction(self, op: Any) -> Kind:
         values = op.inputs[0]
         factors = list(_common_factors(values))
+        if _uses_statistic(values, [factor for _, factor in factors]):
+            return _UNKNOWN
         if op.type not in ("Sum", "L2Loss"):
             return _UNKNOWN if factors else self._mean_over(tf.size(values))
         # Gathered rows may be in every worker's sum, or in one.
@@ -231,6 +233,21 @@ def _common_factors(values: Tensor) -> Iterator[tuple[bool, Tensor]]:
                 yield from ((d and not divides, factor) for d, factor in _common_factors(operand))
             elif _depends_on_batch(operand) and not _is_length(operand):
                 yield divides, operand
+
+
+def _uses_statistic(values: Tensor, factors: list[Tensor]) -> bool:
+    """Whether the rows rest on a statistic of this worker's batch, as those of a variance do."""
+    by_rows = _ancestors(values, _has_rows)
+    if any(op.type.startswith("Kps") and op.type != "KpsTables" for op in by_rows):
+        return False
+    operands = (x for op in by_rows for x in op.inputs if x.dtype.is_floating and not _has_rows(x))
+    for operand in (x for x in operands if not any(x is factor for factor in factors)):
+        sources = _ancestors(operand, lambda x: not _has_rows(x))
+        reductions = (op for op in sources if _is_reduction(op) or op.type in ("Max", "Min"))
+        is_shared = any(op.type.startswith("Kps") for op in sources)
+        if not is_shared and any(_has_rows(op.inputs[0]) for op in reductions):
+            return True
+    return False
 
 
 def _is_length(tensor: Tensor) -> bool:

@@ -64,9 +64,9 @@ class _Rows(NamedTuple):
             backend.cast(ops.zeros((count, *rest)), _dtype(own))
             for count in (self.start, self.length - self.stop)
         )
-        padded = native.concatenated([before, own, after])
+        padded = ops.reshape(native.concatenated([before, own, after]), (self.length, *rest))
         (whole,) = tensors.run(backend, Request(Op.SUM, [padded], "the outputs of a model"))
-        return backend.cast(ops.reshape(whole, (self.length, *rest)), dtype)
+        return backend.cast(whole, dtype)
 
 
 class Gathering:

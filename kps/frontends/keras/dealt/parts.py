@@ -16,10 +16,12 @@ import numpy as np
 
 from kps.dealing import chance
 from kps.dealing.walk import Batch
+from kps.frontends.keras import internals
 from kps.frontends.keras.dealt.backends import native
 from kps.frontends.keras.dealt.gathering import Gathering
 from kps.frontends.keras.dealt.metric_sums import MetricSums
 from kps.frontends.keras.dealt.regions import Region
+from kps.frontends.keras.dealt.sources import leaves_of
 from kps.frontends.keras.step import Part, Step
 from kps.frontends.keras.tables import keys, links
 from kps.replica.interface import Logs
@@ -97,7 +99,11 @@ class ByCalls(Way):
     def part(self, share: Share) -> Part:
         # JAX knows shapes when it traces, and TensorFlow can leave them open.
         place = np.zeros((share.start, share.stop, share.batch.rows, share.workers, 0), "float32")
-        return super().part(share)._replace(place=place)
+        part = super().part(share)._replace(place=place)
+        if internals.BACKEND != "tensorflow" or not self._model.jit_compile:
+            return part
+        # In XLA an exchange needs its shapes in the trace. This constant keeps traces apart.
+        return part._replace(more=str([leaf.shape for leaf in leaves_of(part.batch)]))
 
     def run(self, part: Part) -> Any:
         with contextlib.ExitStack() as stack:

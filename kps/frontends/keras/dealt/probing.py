@@ -17,7 +17,7 @@ from kps.collectives.tensors import SEED_STATE, label_of
 from kps.engine.arrays import Array
 from kps.errors import KpsError
 from kps.frontends import hooks
-from kps.frontends.keras import batch_metrics, doubts, internals, merge_rules
+from kps.frontends.keras import batch_metrics, doubts, internals, merge_rules, normalization
 from kps.frontends.keras.backends import native as keras_native
 from kps.frontends.keras.dealt.backends import native
 from kps.frontends.keras.loss_log import LossLog
@@ -237,15 +237,10 @@ def _isolated(model: Any) -> Iterator[dict[int, tuple[Any, Tensor]]]:
                 if not layer.built:
                     stack.enter_context(hooks.around(layer, "build", build))
                 stack.enter_context(hooks.replaced(layer, internals.added_losses.name, []))
-                if isinstance(layer, keras.layers.BatchNormalization):
-                    stack.enter_context(internals.moments.around(layer, _moving_moments(layer)))
+            stack.enter_context(normalization.frozen(replica.layers()))
             yield changed
     finally:
         sync.restore([*changed.values(), *generators])
-
-
-def _moving_moments(layer: Any) -> Any:
-    return lambda *_: tuple(map(keras.ops.copy, (layer.moving_mean, layer.moving_variance)))
 
 
 def _step(model: Any, trains: bool, batch: Any) -> Any:

@@ -13,7 +13,7 @@ from kps.dealing import chance, sketches
 from kps.dealing.walk import ENDLESS, Batch, Source
 from kps.frontends import arrays
 from kps.frontends.keras import internals
-from kps.frontends.optional import is_tf, tf
+from kps.frontends.optional import is_grain, is_tf, tf
 from kps.frontends.tensorflow import datasets, iterators
 
 _SAMPLED_ROWS, _SAMPLED_BYTES = 1 << 17, 32 << 20
@@ -50,11 +50,11 @@ def source_of(data: dict[str, Any], share: Any, **options: Any) -> Input:
         return _PyDataset(x, options["shuffle"], options["class_weight"])
     if is_tf(x, "data.Dataset"):
         return _TfData(internals.tf_batches(adapter)())
-    if any(kind.__module__.startswith("torch.") for kind in type(x).__mro__):
-        from kps.frontends.keras.dealt import loaders
+    if is_grain(x):
+        return _Grain(x) if hasattr(x, "__getitem__") else Stream(x)
+    from kps.frontends.keras.dealt import loaders  # Keras takes no other kind.
 
-        return loaders.source_of(x, share)
-    return _Grain(x) if hasattr(x, "__getitem__") else Stream(x)
+    return loaders.source_of(x, share)
 
 
 def leaves_of(nest: Any) -> list[Any]:
