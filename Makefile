@@ -65,7 +65,7 @@ test-gpu: test-gpu-engine ## And training on them, offline, with the frameworks 
 
 test-differential: $(VENV)/installed ## A thousand random Keras programs against one process
 	$(BIN)/kps build
-	$(BIN)/$(PYTEST) tests/differential --programs 1000
+	$(BIN)/$(PYTEST) tests/differential --programs 1000 --scripts 1000
 
 test-torch-loops: $(OTHERS)/installed ## A thousand random PyTorch loops against one process
 	KERAS_BACKEND=torch $(OTHERS)/bin/$(PYTEST) tests/frameworks/test_torch_loops.py --loops 1000
@@ -86,7 +86,7 @@ bench: $(VENV)/installed $(OTHERS)/installed build/peers/installed ## kps beside
 
 chaos: $(VENV)/installed ## Train through faults; needs root, nftables and Debian's dataset-fashion-mnist
 	$(BIN)/kps build
-	$(BIN)/python -m benchmarks detection regrouping pace chaos
+	$(BIN)/python -m benchmarks detection regrouping pace chaos same_model
 	$(BIN)/pytest -s tests/elastic/test_storm.py --faults 1000
 
 # The Keras that keras-hub needs, which its test puts before the other on the path.

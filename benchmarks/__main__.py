@@ -14,6 +14,7 @@ from benchmarks import (
     frameworks,
     internet,
     long_links,
+    one_line,
     race,
     report,
     scattering,
@@ -65,9 +66,14 @@ CASES = {
         chaos.regrouping,
         chaos.pace,
         chaos.chaos,
+        one_line.one_line_cost,
+        one_line.unequal_workers,
+        one_line.long_resume,
+        one_line.same_model,
     )
 }
 ON_LOOPBACK = {"codecs", "detection", "regrouping", "pace", "chaos"}
+ON_LOOPBACK |= {"one_line_cost", "unequal_workers", "long_resume", "same_model"}
 
 
 def main() -> None:
@@ -90,6 +96,8 @@ def main() -> None:
         for table in results:
             if table.bars:
                 report.draw(table.bars, options.out / f"{name}.png")
+            if table.curves:
+                report.plot(table, options.out / f"{name}.png")
             if table.points:
                 report.scatter(table, options.out / f"{name}.png")
 

@@ -39,7 +39,7 @@ except kps.PeerLostError:
 """
 
 
-class _Run:
+class Run:
     """One `kps run`, and what its tasks have said."""
 
     def __init__(self, *arguments: object) -> None:
@@ -117,7 +117,7 @@ def _spread(seconds: Sequence[float]) -> str:
 
 def _time_to_notice(victim: str, number: int) -> float:
     arguments = ("-n", 3, "--servers", 1, sys.executable, "-c", _UNTIL_LOST)
-    with contextlib.closing(_Run(*arguments)) as job:
+    with contextlib.closing(Run(*arguments)) as job:
         job.until(lambda: len(job.training) == 3, "the start")
         began = job.hit(victim, number)
         job.until(lambda: len(job.ends) == 3, "the errors")
@@ -138,7 +138,7 @@ def _cpu_seconds(pids: Iterable[int]) -> float:
     return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
 
 
-def _regroup(job: _Run, victim: str) -> tuple[float, float]:
+def _regroup(job: Run, victim: str) -> tuple[float, float]:
     """The time until all the others have made a step, and the CPU time that they took for it."""
     left = len(job.pids) - 1
     others = [pid for task, pid in job.pids.items() if task != victim]
@@ -156,7 +156,7 @@ def regrouping(names: Sequence[str]) -> list[Table]:
         resource.RLIMIT_NOFILE, (1024, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
     )
     for size in SIZES:
-        with contextlib.closing(_Run("-n", size, "--min-workers", 2, script, 0.1)) as job:
+        with contextlib.closing(Run("-n", size, "--min-workers", 2, script, 0.1)) as job:
             job.until(lambda: len(job.training) == size, "the start")  # noqa: B023
             costs = []
             for index in (size - 1, 0, 3, 1, size - 2):
@@ -166,7 +166,7 @@ def regrouping(names: Sequence[str]) -> list[Table]:
     return [table]
 
 
-def _pace(job: _Run, kills: int, period: float) -> tuple[float, float]:
+def _pace(job: Run, kills: int, period: float) -> tuple[float, float]:
     """Steps a second and the longest step, over periods that each begin with a kill if `kills`."""
     draw, began = random.Random(period), time.monotonic()
     for number in range(max(kills, 1)):
@@ -185,7 +185,7 @@ def pace(names: Sequence[str]) -> list[Table]:
     options = ("-n", 4, "--min-workers", 2, "--max-restarts", 99)
     columns = ["a kill each", "kills", "steps a second", "undisturbed", "ratio", "longest step, s"]
     table = Table("Steps a second", columns)
-    with contextlib.closing(_Run(*options, sys.executable, "-m", "benchmarks.pace_worker")) as job:
+    with contextlib.closing(Run(*options, sys.executable, "-m", "benchmarks.pace_worker")) as job:
         job.until(lambda: len(job.updates) > 20, "the start")
         calm = [_pace(job, 0, 30)]
         for kills, period in ((3, 60), (8, 15)):
@@ -202,7 +202,7 @@ def _train(kills: int) -> tuple[float, list[float], list[str]]:
     """The accuracy, the time from each kill until training went on, and the victims."""
     script, draw = ROOT / "benchmarks" / "chaos_worker.py", random.Random(0)
     options = ("-n", 4, "--servers", 1, "--min-workers", 2, "--max-restarts", kills)
-    with contextlib.closing(_Run(*options, script, FASHION_MNIST, EPOCHS)) as job:
+    with contextlib.closing(Run(*options, script, FASHION_MNIST, EPOCHS)) as job:
         job.until(lambda: len(job.training) == 4, "the start")
         moments: list[float] = []
         victims = []

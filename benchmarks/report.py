@@ -12,6 +12,8 @@ class Table:
     bars: dict[str, float] = field(default_factory=dict)  # For the chart, if this table has it.
     # Or for another: how many times fewer bytes a setting sends, and its score with each seed.
     points: dict[str, tuple[float, list[float]]] = field(default_factory=dict)
+    # By panel: the undisturbed losses, the disturbed ones, and the places of the kills among them.
+    curves: dict[str, tuple[list[float], list[float], list[float]]] = field(default_factory=dict)
 
     def add(self, *cells: str) -> None:
         self.rows.append(cells)
@@ -50,3 +52,18 @@ def scatter(table: Table, path: Path) -> None:
     axes.set_title(f"{table.title} (three seeds, and their mean)", loc="left")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
+
+
+def plot(table: Table, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 3), layout="constrained")
+    panels = figure.subplots(1, len(table.curves))
+    for axes, (title, (calm, disturbed, kills)) in zip(panels, table.curves.items(), strict=True):
+        axes.plot(calm, color="#9db7d5", linewidth=5, label="undisturbed")
+        axes.plot(disturbed, color="#b3261e", linewidth=1.2, label="a kill every 15 s")
+        for place in kills:
+            axes.axvline(place, color="grey", linestyle=":")
+        axes.set(title=title, xlabel="tens of steps", ylabel="training loss", yscale="log")
+        axes.legend()
+    figure.savefig(path, dpi=100)

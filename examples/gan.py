@@ -1,4 +1,4 @@
-"""A GAN with two distributed optimizers, which learns to draw from a cloud of points.
+"""A GAN with a step of its own and two optimizers, which learns to draw from a cloud of points.
 
 kps run -n 2 examples/gan.py
 """
@@ -21,10 +21,9 @@ class Gan(keras.Model):
     def __init__(self) -> None:
         super().__init__()
         self.generator, self.critic = network(NOISE, 2), network(2, 1)
-        # The broadcast callback makes this seed differ between workers, and finds both optimizers.
         self.seed = keras.random.SeedGenerator(0)
-        self.generator_optimizer = kps.DistributedOptimizer(keras.optimizers.Adam(5e-4, 0.5))
-        self.critic_optimizer = kps.DistributedOptimizer(keras.optimizers.Adam(2e-3, 0.5))
+        self.generator_optimizer = keras.optimizers.Adam(5e-4, 0.5)
+        self.critic_optimizer = keras.optimizers.Adam(2e-3, 0.5)
 
     def train_step(self, real: tf.Tensor) -> dict[str, tf.Tensor]:
         noise = keras.random.normal((tf.shape(real)[0], NOISE), seed=self.seed)
@@ -41,22 +40,13 @@ class Gan(keras.Model):
 
 
 def main() -> None:
-    kps.init()
+    kps.distribute()
     keras.utils.set_random_seed(0)
     random = np.random.default_rng(0)
     points = random.normal(CENTRE, 0.5, size=(12_800, 2)).astype("float32")
     gan = Gan()
     gan.compile()
-    gan.fit(
-        kps.shard(points),
-        batch_size=128 // kps.size(),
-        epochs=10,
-        callbacks=[
-            kps.callbacks.BroadcastGlobalVariablesCallback(0),
-            kps.callbacks.MetricAverageCallback(),
-        ],
-        verbose=2 if kps.rank() == 0 else 0,
-    )
+    gan.fit(points, batch_size=128, epochs=10, verbose=2)
     if kps.rank() == 0:
         centre = gan.generator(random.normal(size=(1000, NOISE))).numpy().mean(axis=0)
         print(f"Distance from the true centre: {np.linalg.norm(centre - CENTRE):.4f}")

@@ -43,10 +43,6 @@ def load(source: str) -> tuple[Split, Split]:
         images, test = digits.images.astype("float32") / 16, np.arange(len(digits.target)) % 5 == 0
         return (images[~test], digits.target[~test]), (images[test], digits.target[test])
     if source in ("mnist", "fashion_mnist"):
-        # One download on each host, and not several into the same file.
-        if kps.local_rank() == 0:
-            getattr(keras.datasets, source).load_data()
-        kps.barrier()
         splits = getattr(keras.datasets, source).load_data()
     elif Path(source).is_dir():
         splits = [
@@ -84,26 +80,21 @@ def main() -> None:
     parser.add_argument("--seed", type=int)
     options = parser.parse_args()
 
-    kps.init()
+    kps.distribute()
     if options.seed is not None:
         keras.utils.set_random_seed(options.seed)
     train, test = load(options.data)
     model = build_model(*train[0].shape[1:])
     model.compile(
-        optimizer=kps.DistributedOptimizer(keras.optimizers.Adam(0.002)),
+        optimizer=keras.optimizers.Adam(0.002),
         loss="sparse_categorical_crossentropy",
         metrics=["accuracy"],
     )
     history = model.fit(
-        *kps.shard(train),
-        validation_data=kps.shard(test),
-        batch_size=max(1, options.batch_size // kps.size()),
+        *train,
+        validation_data=test,
+        batch_size=options.batch_size,
         epochs=options.epochs or (15 if options.data == "digits" else 4),
-        callbacks=[
-            kps.callbacks.BroadcastGlobalVariablesCallback(0),
-            kps.callbacks.MetricAverageCallback(),
-        ],
-        verbose=1 if kps.rank() == 0 else 0,
     )
     if kps.rank() == 0:
         accuracy = history.history["val_accuracy"][-1]

@@ -11,6 +11,7 @@ import inspect
 import keras
 import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
 import kps
 
@@ -27,36 +28,32 @@ def sentences() -> dict[str, bool]:
     return found
 
 
-def main() -> None:
-    kps.init()
+def load() -> list[tuple[NDArray[np.generic], NDArray[np.generic]]]:
+    """The training and the held-out sentences, as ids, with their labels."""
     labelled = sentences()
     words = tf.strings.split(tf.strings.lower(list(labelled))).to_tensor(shape=(None, WORDS))
     # Hashing needs no shared vocabulary. For one that does, see masked_language_model.py.
     ids = keras.layers.Hashing(VOCABULARY, mask_value="")(words).numpy()
     labels = np.array(list(labelled.values()), "float32")
     held_out = np.arange(len(ids)) % 5 == 0
+    return [(ids[rows], labels[rows]) for rows in (~held_out, held_out)]
 
-    model = keras.Sequential(
+
+def build_model() -> keras.Model:
+    return keras.Sequential(
         [
             keras.layers.Embedding(VOCABULARY, 16, mask_zero=True),
             keras.layers.GlobalAveragePooling1D(),
             keras.layers.Dense(1, "sigmoid"),
         ]
     )
-    model.compile(
-        kps.DistributedOptimizer(keras.optimizers.Adam(0.03)), "bce", metrics=["accuracy"]
-    )
-    history = model.fit(
-        *kps.shard((ids[~held_out], labels[~held_out])),
-        validation_data=kps.shard((ids[held_out], labels[held_out])),
-        batch_size=16,
-        epochs=4,
-        callbacks=[
-            kps.callbacks.BroadcastGlobalVariablesCallback(0),
-            kps.callbacks.MetricAverageCallback(),
-        ],
-        verbose=2 if kps.rank() == 0 else 0,
-    )
+
+
+def main() -> None:
+    kps.distribute()
+    (train, held_out), model = load(), build_model()
+    model.compile(keras.optimizers.Adam(0.03), "bce", metrics=["accuracy"])
+    history = model.fit(*train, validation_data=held_out, batch_size=32, epochs=4, verbose=2)
     if kps.rank() == 0:
         print(f"Held-out accuracy: {history.history['val_accuracy'][-1]:.4f}")
 

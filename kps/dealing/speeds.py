@@ -36,7 +36,9 @@ class Speeds:
     """The workers' relative speeds. They count as equal until two verdicts in a row differ."""
 
     def __init__(self) -> None:
-        self._generation = -1
+        self._generation, self._seconds = -1, 0.0
+        self._samples: list[Array] = []
+        self._verdicts: list[Array] = []
         self.follow(0, 1)
 
     def follow(self, generation: int, workers: int) -> None:
@@ -76,6 +78,5 @@ class Speeds:
 
     def _adopt(self, weights: list[float]) -> None:
         self._weights, self._seconds = weights, 0.0
+        self._samples, self._verdicts = [], []
         self._cuts: dict[int, list[int]] = {}
-        self._samples: list[Array] = []
-        self._verdicts: list[Array] = []

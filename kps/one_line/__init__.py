@@ -53,6 +53,6 @@ def distribute(*, micro_batch_size: int | None = None, **optimizer_options: Any)
     if job.dealing or job.forked:
         return
     job.dealing = Dealing(
-        size, optimizer_options, seeding.seed_script((size, sorted(optimizer_options)))
+        size, optimizer_options, seeding.seed_script(repr((size, sorted(optimizer_options))))
     )
     imports.follow("keras", "kps.one_line.methods")

@@ -33,10 +33,11 @@ def install() -> None:
 
 def _patch_function(plain: Any, handler: Any) -> None:
     """Replaces it in each module that has imported it, and so in the script too."""
+    function = plain.__name__
     for name, module in list(sys.modules.items()):
         is_known = name == "__main__" or name.partition(".")[0] == "keras"
-        if is_known and vars(module).get(plain.__name__) is plain:
-            hooks.patch(module, plain.__name__, handler)
+        if is_known and vars(module).get(function) is plain:
+            hooks.patch(module, function, handler)
 
 
 def _write(title: str, plain: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,13 +1,14 @@
 """Gives a script with no seed the same one on all workers, so that its own splits agree."""
 
 import contextlib
+import functools
 import json
 import os
 import random
 import secrets
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,23 +20,29 @@ from kps.runtime import encoding, imports, session
 _SYSTEM_ENTROPY = np.random.bit_generator.randbits  # type: ignore[attr-defined]
 
 
-def seed_script(arguments: Any) -> int:
+@encoding.message
+class _Report(NamedTuple):
+    arguments: str
+    seeds: list[int | None]  # The first that any worker has counts.
+    looks: dict[str, str | None]
+
+
+def seed_script(arguments: str) -> int:
     """Seeds each generator that the script has not seeded itself, and returns the job's seed."""
     job = session.current()
-    own = arguments, job.settings.seed, _remembered(), secrets.randbelow(2**31), _looks()
-    reports = list(objects.survey("kps.distribute", own).values())
-    if any(theirs[0] != arguments for theirs in reports):
+    own = _Report(arguments, [job.settings.seed, _remembered(), secrets.randbelow(2**31)], _looks())
+    reports = objects.survey("kps.distribute", own).values()
+    if any(theirs.arguments != arguments for theirs in reports):
         raise job.fail(
             MismatchError("The workers have called kps.distribute with other arguments.")
         )
-    seeds = (theirs[column] for column in (1, 2, 3) for theirs in reports)
-    seed: int = next(each for each in seeds if each is not None)
+    by_kind = zip(*(theirs.seeds for theirs in reports), strict=True)
+    seed: int = next(each for kind in by_kind for each in kind if each is not None)
     for name, seed_it in _SEEDERS.items():
+        looks = {theirs.looks.get(name) for theirs in reports}
         if name not in sys.modules:
-            imports.once_imported(name, __name__, lambda name=name: _seed_if_dealing(name))  # type: ignore[misc]
-        elif any(
-            theirs[4].get(name) is None or theirs[4][name] != own[4][name] for theirs in reports
-        ):
+            imports.once_imported(name, __name__, functools.partial(_seed_if_dealing, name))
+        elif None in looks or len(looks) > 1 or (job.alone and _looks_unseeded(name)):
             seed_it(seed)
     chance.entropy.seed(seed)
     vars(np.random.bit_generator)["randbits"] = _entropy
@@ -78,6 +85,12 @@ def _looks() -> dict[str, str | None]:
     return {
         name: None if state is None else encoding.digest(state) for name, state in found.items()
     }
+
+
+def _looks_unseeded(name: str) -> bool:
+    """With no worker to compare with, only NumPy's state tells. The others are left alone."""
+    # Seeded with a number, it keeps that as its first word. From the system, it has this mark.
+    return name == "numpy" and int(np.random.get_state()[1][0]) == 2**31  # type: ignore[index]
 
 
 def _seed_if_dealing(name: str) -> None:

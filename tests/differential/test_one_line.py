@@ -36,8 +36,8 @@ def in_pool(pool, script, workers, backup=None, stops=False):
     return results
 
 
-def with_a_kill(site, script, back):
-    victim, options = f"worker {script.victim}", {"seed": script.program.seed, "back": back}
+def with_a_kill(site, script):
+    victim, options = f"worker {script.victim}", {"seed": script.program.seed}
     own = {victim: {"dies": True}}
     job = elastic.Job(site, 3, 2, options=options, own=own, script=["one_line_program"])
     job[victim].wait()
@@ -60,5 +60,5 @@ def test_script_is_like_plain_keras(pool, site, tmp_path, seed):
     elif script.fault == "none":
         results = in_pool(pool, script, script.workers)
     else:
-        results = with_a_kill(site, script, str(tmp_path / "back"))
+        results = with_a_kill(site, script)
     parts.assert_like(results, one_line.run(script, traces=False), 1e-4)

@@ -10,7 +10,9 @@ import numpy as np
 import kps
 from harness import parts, programs
 from harness.models import BACKEND, Alone, reset
+from harness.tasks import until
 from kps.frontends.optional import tf
+from kps.runtime import session
 
 
 def distributed(script, **options):
@@ -146,6 +148,12 @@ def as_input(form, arrays, size):
         if form == "PyDataset"
         else (x for x in itertools.cycle(batches))
     }
+
+
+def await_candidate():
+    """Has rank 0 wait until a worker asks to join. The others then wait for it."""
+    job = session.current()
+    until(lambda: job.rank or job.presence.has_candidates, "a worker that asks to join")
 
 
 class After(keras.callbacks.Callback):

@@ -25,26 +25,26 @@ def compiled():
     return model
 
 
+class Steering(callbacks.Callback):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def on_train_batch_end(self, batch, logs):
+        self.seen.append([logs["loss"], logs["mae"]])
+        self.model.optimizer.learning_rate = 0.1 / (1 + logs["loss"])
+        self.model.stop_training = len(self.seen) == 9
+
+    def on_test_batch_end(self, batch, logs):
+        self.seen.append([0, logs["mae"]])
+
+
 def test_callbacks_see_the_whole_jobs_logs_and_steer(pool):
     def script():
-        model, seen = compiled(), []
-
-        def steer(_, logs):
-            seen.append([logs["loss"], logs["mae"]])
-            model.optimizer.learning_rate = 0.1 / (1 + logs["loss"])
-            model.stop_training = len(seen) == 9
-
-        hooks = callbacks.LambdaCallback(on_train_batch_end=steer)
-        hooks.on_test_batch_end = (
-            lambda _, logs: seen.append([0, logs["mae"]]) if not model.stop_training else None
-        )
-        best = callbacks.EarlyStopping(patience=5, restore_best_weights=True)
-        options = {
-            "validation_data": (X[:14], Y[:14]),
-            "shuffle": False,
-            "callbacks": [hooks, best],
-        }
-        return parts.outcome(model, model.fit(X, Y, 7, 9, 0, **options)) | {"seen": seen}
+        model, best = compiled(), callbacks.EarlyStopping(patience=5, restore_best_weights=True)
+        options = {"validation_data": (X[:14], Y[:14]), "shuffle": False}
+        history = model.fit(X, Y, 7, 9, 0, [steering := Steering(), best], **options)
+        return parts.outcome(model, history) | {"seen": steering.seen}
 
     assert len(check(pool, script)["loss"]) == 2
 

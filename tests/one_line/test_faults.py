@@ -34,14 +34,13 @@ RETURNS += [{"form": "tf.data", "fits": 2}] if BACKEND == "tensorflow" else [{"l
 
 
 @pytest.mark.parametrize("options", RETURNS, ids=str)
-def test_a_worker_leaves_on_sigterm_and_returns(site, tmp_path, options):
+def test_a_worker_leaves_on_sigterm_and_returns(site, options):
     back = 9 if "fits" not in options else 26
-    waiting = {"step": {back: str(tmp_path / "go")}}
-    own = {"worker 0": waiting, "worker 1": {"step": {2: TERM}}}
+    own = {"worker 0": {"awaits": back}, "worker 1": {"step": {2: TERM}}}
     job = elastic.Job(site, 3, 2, options=options, own=own, **SCRIPT)
     assert job["worker 1"].wait() == 143
-    until(lambda: elastic.said(job["worker 0"], "order"), "the wait for the return")
-    job.start("worker 1", tells=str(tmp_path / "go"))
+    until(lambda: len(elastic.said(job["worker 0"], "step")) >= back, "the time to return")
+    job.start("worker 1")
     found = outcomes(job)
     assert any(step["size"] == 3 for step in elastic.said(job["worker 1"], "step"))
     parts.assert_like(found, undisturbed(site, options))

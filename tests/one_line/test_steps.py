@@ -288,16 +288,17 @@ def test_rows_draw_their_own_masks(pool):
 def with_dropout_and_statistics():
     model = mlp(0, layers.BatchNormalization(momentum=0.5), layers.Dropout(0.3), rows := Rows())
     model.compile(keras.optimizers.SGD(0.1, 0.5), "mse", metrics=["mae"])
-    return fitted(model, shuffle=True, validation_data=(X, Y)), rows._seen
+    forget = keras.callbacks.LambdaCallback(on_epoch_begin=lambda n, *_: n or rows._seen.clear())
+    return fitted(model, shuffle=True, callbacks=[forget]), set(rows._seen)
 
 
 def test_pieces_do_not_depend_on_the_cluster(pool):
     script = distributed(with_dropout_and_statistics, micro_batch_size=3)
-    ((alone, shapes),) = pool.run(script, 1)
+    ((alone, _),) = pool.run(script, 1)
     for workers in (2, 3):
         results, seen = zip(*pool.run(script, workers), strict=True)
         parts.assert_like(results, alone)
-        assert all(own <= shapes for own in seen)
+        assert all(own <= {1, 2, 3} for own in seen)  # The last pieces of batches are short.
     other = pool.run(distributed(with_dropout_and_statistics, micro_batch_size=5), 1)[0][0]
     assert not np.allclose(other["loss"], alone["loss"])
 

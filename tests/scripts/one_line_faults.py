@@ -1,7 +1,5 @@
 import json
 import sys
-import threading
-from pathlib import Path
 
 import keras
 import numpy as np
@@ -56,10 +54,9 @@ else:
 callbacks = [Decay(), InValidation(), elastic.director(options)]
 if backup := options.get("backup"):
     callbacks.append(keras.callbacks.BackupAndRestore(backup))
-for fits_left in reversed(range(options.get("fits", 1))):
-    if "tells" in options and not fits_left:  # The others go on once this worker asks to join.
-        tell = threading.Timer(1, Path(options["tells"]).touch)
-        tell.start()
+if "awaits" in options:
+    callbacks.append(one_line.After(options["awaits"], one_line.await_candidate))
+for _ in range(options.get("fits", 1)):
     history = model.fit(
         **data, steps_per_epoch=options.get("steps"), epochs=4, callbacks=callbacks, verbose=2
     )

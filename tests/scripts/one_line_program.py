@@ -2,11 +2,8 @@ import json
 import os
 import signal
 import sys
-import time
 
-import keras
 from harness import elastic, one_line
-from harness.tasks import until
 
 import kps
 
@@ -15,16 +12,15 @@ script = one_line.generate(options["seed"])
 kps.distribute(micro_batch_size=script.micro_batch_size, overlap=script.program.overlap)
 
 
-def fault():
-    if options.get("dies"):
-        elastic.say("dying")
-        os.kill(os.getpid(), signal.SIGKILL)
-    elif script.fault == "return" and not options.get("returns"):
-        until(lambda: os.path.exists(options["back"]), "the victim's return")
-        time.sleep(0.5)
+def die():
+    elastic.say("dying")
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
-back = keras.callbacks.LambdaCallback(on_train_begin=lambda _: open(options["back"], "w").close())
-callbacks = [one_line.After(script.fault_at, fault), *([back] if options.get("returns") else [])]
+callbacks = [one_line.After(script.fault_at, die)] if options.get("dies") else []
+if script.fault == "return" and not options.get("returns"):
+    # Only once they have gone on without the victim.
+    later = script.fault_at + 2 * script.program.steps_per_execution - 1
+    callbacks.append(one_line.After(later, one_line.await_candidate))
 outcome = one_line.run(script, callbacks)
 elastic.say("outcome", **{name: value.tolist() for name, value in outcome.items()})

@@ -97,6 +97,10 @@ class LossLog:
             if log._rows and len({rows.shape[1] for rows in log._rows}) == 1:
                 log._rows = [np.concatenate(log._rows)[: steps * log._calls]] if steps else []
 
+    def drop_rows(self) -> None:
+        """Forgets the rows that have been read."""
+        self._rows, self.steps = [], 0
+
     def after_steps(self, count: int) -> None:
         self.steps += count
         self._unread_steps += count

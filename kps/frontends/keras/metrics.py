@@ -45,7 +45,7 @@ def _flat(logs: Mapping[str, Any]) -> Logs:
 def check(replica: KerasReplica) -> None:
     """After a step: refuses a metric that could not be merged, before an epoch is spent on it."""
     for metric in merge_rules.metrics_of(replica.model):
-        require_known(metric, replica.merge_rules.of(metric) or [])
+        _require_known(metric, replica.merge_rules.of(metric) or [])
 
 
 def merge(replica: KerasReplica, log: LossLog | None, logs: Logs, steps: int) -> Logs:
@@ -145,7 +145,7 @@ def _merge_states(replica: KerasReplica, active: list[int]) -> None:
             getattr(metric, HOOK)([states[other] for other in active])
             continue
         rules = next((theirs[i] for theirs in reports if theirs[i] is not None), None)
-        require_known(metric, rules or [])
+        _require_known(metric, rules or [])
         if not rules:  # At most one worker had data, or the steps do not use it.
             rules = ["only_first_replica" if len(active) == 1 else "sum"] * len(variables)
         empty = _empty_state(metric) if "sum" in rules else state
@@ -172,7 +172,7 @@ def _empty_state(metric: Any) -> merge_rules.State:
     return empty
 
 
-def require_known(metric: Any, rules: Sequence[str]) -> None:
+def _require_known(metric: Any, rules: Sequence[str]) -> None:
     if UNKNOWN not in rules:
         return
     pairs = zip(merge_rules.variables_of(metric), rules, strict=False)

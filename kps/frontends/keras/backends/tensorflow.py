@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
@@ -77,6 +78,7 @@ class Rows:
         with tf.init_scope():  # A tf.Variable would have the step traced twice.
             self._buffer = ResourceVariable(tf.zeros([capacity, width]), False)
             self._written = ResourceVariable(0, False, dtype=tf.int64)
+        self._read = 0
 
     def append(self, numbers: Sequence[Tensor]) -> None:
         floats = (tf.cast(number, tf.float32) for number in numbers)
@@ -85,8 +87,10 @@ class Rows:
         self._buffer.scatter_update(tf.IndexedSlices(tf.stop_gradient(row), place))
 
     def drain(self) -> Array:
-        rows: Array = self._buffer[1 : int(self._written.numpy()) + 1].numpy()
-        self._written.assign(0)
+        before, self._read = self._read, int(self._written.numpy())
+        capacity = self._buffer.shape[0]
+        places = np.arange(max(before, self._read - capacity), self._read) + 1
+        rows: Array = self._buffer.numpy()[places % capacity]
         return rows
 
 

@@ -3,6 +3,7 @@
 import math
 import statistics
 import time
+from typing import Any
 
 import numpy as np
 
@@ -69,7 +70,12 @@ class Meetings:
         times = np.zeros((job.size, 3))
         if full := [each[:2] for each in self._times if each[2] == units]:
             times[job.rank] = *map(statistics.median, zip(*full, strict=True)), self._took
-        own = [[1, self._rows], self._seen[:, sketches.VALUE], times, sums.own() if sums else []]
+        own: list[Any] = [
+            [1, self._rows],
+            self._seen[:, sketches.VALUE],
+            times,
+            sums.own() if sums else [],
+        ]
         cancelled, joined = job.counters().cancelled, np.concatenate(list(map(np.ravel, own)))
         total = arrays.exchange(Op.SUM, [joined], title="the logs of the latest batches")[0]
         if job.counters().cancelled > cancelled:

@@ -11,7 +11,8 @@ import numpy as np
 from kps.collectives import arrays
 from kps.engine.arrays import Array
 from kps.engine.library import Op
-from kps.frontends.keras import internals, loss_log, merge_rules, metrics
+from kps.frontends.keras import doubts, internals, loss_log, merge_rules
+from kps.frontends.keras.dealt.backends import native
 from kps.frontends.keras.replica import replica_of
 from kps.frontends.keras.step import Step
 from kps.replica import sync
@@ -24,8 +25,9 @@ class MetricSums:
     def __init__(self, step: Step) -> None:
         self._model, self._log = step.model, step.log
         self._base: dict[int, Any] = {}  # By the variable's id.
+        self._before: sync.Snapshot = []  # The latest step.
         self._calls: list[int] = []  # For each step since then, of the train or test function.
-        self._rules: list[tuple[Any, str]] = []
+        self._by_rule: dict[str, list[Any]] = {"sum": [], "max": [], "min": []}
         self._logs: list[tuple[loss_log.LossLog, list[Any]]] = []  # Each with its trackers.
         self._widths: list[int] = []
 
@@ -33,6 +35,14 @@ class MetricSums:
         """Takes a copy of the metrics' variables, as they are before the step."""
         if not self._calls:
             self._base = {id(variable): value for variable, value in state}
+        self._calls.append(0)
+        self._before = state
+
+    def repeat_step(self) -> None:
+        """Goes back to the beginning of the latest step."""
+        # As arrays, since a step on JAX uses up what the variables hold.
+        sync.restore([(v, np.array(encoding.to_array(value))) for v, value in self._before])
+        self.drop_step()
         self._calls.append(0)
 
     def count_call(self) -> None:
@@ -57,44 +67,51 @@ class MetricSums:
         firsts = np.cumsum([0, *self._calls[:-1]])
         rows = [np.add.reduceat(loss_log.additive(log.rows()), firsts) for log, _ in self._logs]
         self._widths = [each.shape[1] for each in rows]
-        gains = [_value(v) - self._base_of(v) for v, rule in self._rules if rule == "sum"]
+        gains = [_value(v) - self._base_of(v) for v in self._by_rule["sum"]]
         return np.concatenate([np.ravel(each) for each in (*rows, *gains)])
 
     def take(self, totals: Array) -> None:
         """Gives the metrics the joined state, from the workers' sum of `own`."""
         if not self._calls:
             return
-        new, at = list[tuple[Any, Any]](), 0
+        gains = []
         for (log, trackers), width in zip(self._logs, self._widths, strict=True):
-            sums, at = totals[at : (end := at + width * len(self._calls))], end
+            sums, totals = np.split(totals, [width * len(self._calls)])
             rows, lengths, losses, terms = loss_log.joined(sums.reshape(-1, width))
             weights = rows if log is self._log else lengths
-            for tracker, values in zip(trackers, [losses, *terms.T], strict=False):
-                new += [(tracker.total, (values * weights).sum()), (tracker.count, weights.sum())]
-        for variable in (variable for variable, rule in self._rules if rule == "sum"):
-            size = int(np.prod(variable.shape))
-            new.append((variable, totals[at : at + size].reshape(variable.shape)))
-            at += size
-        values = [(variable, self._base_of(variable) + gain) for variable, gain in new]
-        for op, name in ((Op.MAX, "max"), (Op.MIN, "min")):
-            if chosen := [variable for variable, rule in self._rules if rule == name]:
-                found = arrays.exchange(op, list(map(_value, chosen)), title="merging state")
-                values += zip(chosen, found.values(), strict=True)
-        sync.restore([(v, np.asarray(value, _dtype(v))) for v, value in values])
-        self.forget()
+            for values in [losses, *terms.T][: len(trackers)]:
+                gains += [(values * weights).sum(), weights.sum()]
+            log.drop_rows()
+        base = np.concatenate([self._base_of(variable).ravel() for variable in self._added])
+        values = [base + np.concatenate([gains, totals])]
+        for op, rule in ((Op.MAX, "max"), (Op.MIN, "min")):
+            if own := [_value(variable).ravel() for variable in self._by_rule[rule]]:
+                values += arrays.exchange(op, own, title="merging state").values()
+        self._assign(np.concatenate(values))
+        self._calls = []
 
     def _find(self) -> None:
         """Called after a step, which has built the metrics."""
         model, compiled = self._model, internals.compiled_loss(self._model)
         trackers = [internals.loss_tracker(model), *(compiled.metrics if compiled else ())]
         beside = [(self._log.beside(each), [each]) for each in merge_rules.own_functions(model)]
-        self._logs = [(self._log, trackers), *(each for each in beside if len(each[0].rows()))]
+        terms = (self._log.rows().shape[1] - 3) // 3
+        self._logs = [
+            (self._log, trackers[: 1 + terms]),
+            *(each for each in beside if len(each[0].rows())),
+        ]
         logged = [compiled, *(tracker for _, own in self._logs for tracker in own)]
         for metric in sync.without(merge_rules.metrics_of(model), logged):
             variables = merge_rules.variables_of(metric)
             rules = replica_of(model).merge_rules.of(metric) or ["sum"] * len(variables)
-            metrics.require_known(metric, rules)
-            self._rules += zip(variables, rules, strict=True)
+            for variable, rule in zip(variables, rules, strict=True):
+                if rule not in self._by_rule:
+                    doubts.report(f"the metric {metric.name!r}", "")
+                self._by_rule[rule].append(variable)
+        trackers = [tracker for _, own in self._logs for tracker in own]
+        self._added = [v for each in trackers for v in (each.total, each.count)]
+        self._added += self._by_rule["sum"]
+        self._assign = native.assigner(self._added + self._by_rule["max"] + self._by_rule["min"])
 
     def _base_of(self, variable: Any) -> Array:
         return _value(self._base[id(variable)])
@@ -102,7 +119,3 @@ class MetricSums:
 
 def _value(variable: Any) -> Array:
     return np.asarray(encoding.to_array(variable), float)
-
-
-def _dtype(variable: Any) -> Any:
-    return getattr(variable.dtype, "name", variable.dtype)

@@ -22,7 +22,6 @@ from kps.frontends.keras.dealt.backends import native
 from kps.frontends.keras.dealt.parts import ByRows, Call, Share
 from kps.frontends.keras.optimizer import distributor_of
 from kps.frontends.keras.step import Part, Step
-from kps.frontends.keras.trainer import copies_of
 from kps.replica import sync
 from kps.replica.interface import Logs
 from kps.runtime import encoding
@@ -62,16 +61,14 @@ class ByPieces(ByRows):
 
     def make(self, share: Share, call: Call) -> Logs:
         assert self.sums
-        metrics, guess = copies_of(self._model.metrics_variables), self._per_row * share.batch.rows
+        guess = self._per_row * share.batch.rows
         sums = self._add_up(share, call, guess)
         if self._needs_totals:
             own = np.asarray(encoding.to_array(sums["numbers"]), float)
             totals = arrays.exchange(Op.SUM, [own], title="the loss's counts")[0].astype("float32")
             self._per_row = totals / share.batch.rows
             if not np.allclose(totals, guess, rtol=1e-6, atol=0):
-                sync.restore(metrics)
-                self.sums.drop_step()
-                self.sums.begin_step(metrics)
+                self.sums.repeat_step()
                 sums = self._add_up(share, call, totals)
         if self._weights:
             pairs = zip(sums["gradients"], self._is_used, strict=True)
@@ -90,7 +87,7 @@ class ByPieces(ByRows):
                 stack.enter_context(internals.moments.around(layer, _own_moments(layer)))
             if not self._weights:
                 return self._step.weighed(part.batch)[0]
-            return self._piece(part.batch, *part.more, stack)
+            return self._piece(part, stack)
 
     def _add_up(self, share: Share, call: Call, totals: Array) -> Any:
         sums = self._zeros
@@ -101,7 +98,8 @@ class ByPieces(ByRows):
             self.sums.count_call()
         return sums
 
-    def _piece(self, batch: Any, sums: Any, totals: Tensor, stack: contextlib.ExitStack) -> Any:
+    def _piece(self, part: Part, stack: contextlib.ExitStack) -> Any:
+        sums, totals = part.more
         optimizer, found = self._model.optimizer, dict[str, Any]()
         distributor = distributor_of(optimizer)
         assert distributor
@@ -115,8 +113,8 @@ class ByPieces(ByRows):
 
         stack.enter_context(hooks.replaced(optimizer, "apply", apply))
         stack.enter_context(hooks.replaced(optimizer, "stateless_apply", stateless_apply))
-        before = list(map(backend.convert, self._statistics))
-        weighing = self._step.weighed(batch, totals)[1]
+        before: list[Tensor] = list(map(backend.convert, self._statistics))
+        weighing = self._step.weighed(part.batch, totals)[1]
         rows, count = weighing.numbers[0], found["count"]
         self._needs_totals, self._is_in_full = count is None, count is IN_FULL
         count = rows if count is None else 1.0 if count is IN_FULL else count

@@ -121,7 +121,7 @@ def has_rows(leaf: Any, rows: int | None) -> bool:
 def _of_reductions(model: Any, trains: bool, batch: Any) -> Finding:
     """Runs the hooks of a step, which say what they cannot join."""
     replica, log = replica_of(model), LossLog(model, "train_step" if trains else "test_step")
-    step = functools.partial(_step, model, trains)
+    step = functools.partial(_step_on_jax if internals.BACKEND == "jax" else _step, model, trains)
     weighing = Weighing(model, step, batch, 2.0, trains, log, analyses := {})  # type: ignore[var-annotated]
     with doubts.collected() as found, _isolated(model), contextlib.ExitStack() as stack:
         weighing.attach(stack)
@@ -249,6 +249,14 @@ def _step(model: Any, trains: bool, batch: Any) -> Any:
     given = {"x": x, "y": y, "y_pred": outputs, "sample_weight": weights, "training": trains}
     internals.compute_loss(model)(**given)
     return outputs
+
+
+def _step_on_jax(model: Any, trains: bool, batch: Any) -> Any:
+    """Passes the added losses as Keras's own step does there, which the hooks rely on."""
+    groups = model.trainable_variables, model.non_trainable_variables, model.metrics_variables
+    state = [[variable.value for variable in group] for group in groups]
+    slots = [variable.value for variable in model.optimizer.variables] if trains else None
+    return model.compute_loss_and_updates(*state, *_unpacked(batch), trains, slots)[1][1]
 
 
 def _measure(model: Any, batch: Any, outputs: Any) -> None:

@@ -34,7 +34,7 @@ class Region:
             salt: An integer that is another for each step and first row.
             advance: How many draws further the seeds are afterwards.
         """
-        before = [backend.convert(seed) for seed in self.seeds]
+        before: list[Tensor] = list(map(backend.convert, self.seeds))
         shift = self.seeds and backend.cast(salt * np.array([1, 0], "int32"), self.seeds[0].dtype)
         for seed, value in zip(self.seeds, before, strict=True):
             seed.assign(value + shift)

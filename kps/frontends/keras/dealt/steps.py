@@ -50,6 +50,7 @@ class Steps:
         self._model, self._replica, self._job = run.model, run.replica, session.current()
         self._dealing: Dealing = self._job.dealing
         self.function: Any = None
+        self.way: parts.Way
         each_step, speeds = feed.listens or bool(self._job.replay), self._dealing.speeds
         self._meetings = Meetings(feed.noisy, each_step, speeds if trains else None)
         self._shows_logs = feed.listens or run.hooks.params.get("verbose") in (1, "auto")
@@ -88,7 +89,7 @@ class Steps:
     def make(self, given: Numbered) -> Logs | None:
         """Makes a step wholly or not at all. Returns None if another worker has stopped."""
         self._job.check()
-        before = _copies(self._undone if self._job.replay else self._marked)
+        before = self._snapshot()
         try:
             return self._make(given, before)
         except PeerLostError:
@@ -108,11 +109,11 @@ class Steps:
         if workers < job.size and not self.join():
             return None
         if workers < job.size:  # The join has changed them.
-            before = _copies(self._marked)
+            before = self._snapshot()
         cancelled, logs = job.counters().cancelled, {}
         if start < stop:
             if way.sums:
-                way.sums.begin_step(before)
+                way.sums.begin_step(before[: len(self._marked)])
             logs = way.make(parts.Share(batch, start, stop, workers, given.seed), self._call)
         if job.counters().cancelled > cancelled:
             sync.restore(before[: len(self._marked)])
@@ -219,9 +220,9 @@ class Steps:
         self._marked = own + (replica.seeds() if isinstance(self.way, parts.ByCalls) else [])
         trained = [*replica.weights(), *replica.optimizer_state()] if self._trains else []
         stateful = [v for v in model.variables if v.name == RNN_STATE]
-        self._undone = self._marked + trained + stateful
+        self._kept = self._marked + (trained + stateful if self._job.replay else [])
+        self._copy = native.copier(self._kept) if self.way.sums or not self._job.alone else list
 
-
-def _copies(variables: list[Any]) -> sync.Snapshot:
-    own = iter(keras_native.copies([v for v in variables if isinstance(v, keras.Variable)]))
-    return [(v, next(own) if isinstance(v, keras.Variable) else v.numpy()) for v in variables]
+    def _snapshot(self) -> sync.Snapshot:
+        """Has what a cancelled step changes, and then whatever else a lost worker would spoil."""
+        return list(zip(self._kept, self._copy(), strict=False))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from kps.collectives.request import Tensor
+from kps.engine.arrays import Array
 from kps.frontends.keras import internals
 
 Context = contextlib.AbstractContextManager[object]
@@ -22,6 +23,12 @@ class Native(Protocol):
 
     def zeros(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         """Returns zeros for which a step needs no other compilation than for its own results."""
+
+    def copier(self, variables: list[Any]) -> Callable[[], list[Tensor]]:
+        """Returns what takes their values in a form that the next step leaves alone."""
+
+    def assigner(self, variables: list[Any]) -> Callable[[Array], None]:
+        """Returns what sets them from one vector. Both may run in each step, and so are quick."""
 
     def apply(self, optimizer: Any, gradients: list[Tensor], weights: list[Any]) -> None:
         """Makes an update as Keras's own step does."""

@@ -11,6 +11,7 @@ from jax.experimental import sparse
 from kps.collectives.request import Tensor
 from kps.frontends.keras import internals
 from kps.frontends.keras.backends.jax import committed
+from kps.frontends.keras.dealt.backends.eager import assigner, copier  # noqa: F401
 from kps.ops.jax import autodiff
 from kps.ops.jax.internals import outside_traces
 from kps.runtime import encoding

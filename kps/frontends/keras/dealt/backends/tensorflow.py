@@ -33,6 +33,29 @@ def zeros(shape: tuple[int, ...], dtype: str) -> Tensor:
     return tf.zeros(shape, dtype)
 
 
+def copier(variables: list[Any]) -> Any:
+    def read() -> list[Tensor]:
+        return [_held(variable).read_value() for variable in variables]
+
+    return tf.function(read, autograph=False).get_concrete_function()
+
+
+def assigner(variables: list[Any]) -> Any:
+    def assign(vector: Tensor) -> None:
+        held = list(map(_held, variables))
+        parts = tf.split(vector, [each.shape.num_elements() for each in held])
+        for each, part in zip(held, parts, strict=True):
+            each.assign(tf.cast(tf.reshape(part, each.shape), each.dtype), read_value=False)
+
+    spec = tf.TensorSpec([None], tf.float64)
+    traced = tf.function(assign, autograph=False).get_concrete_function(spec)
+    return lambda vector: traced(tf.constant(vector))
+
+
+def _held(variable: Any) -> Any:
+    return variable.value if isinstance(variable, keras.Variable) else variable
+
+
 def apply(optimizer: Any, gradients: list[Tensor], weights: list[Any]) -> None:
     optimizer.apply(gradients, weights)
 

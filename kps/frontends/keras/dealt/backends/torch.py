@@ -11,6 +11,7 @@ from kps.collectives.request import Tensor
 from kps.dealing import chance
 from kps.frontends import hooks
 from kps.frontends.keras.backends.torch import generators
+from kps.frontends.keras.dealt.backends.eager import assigner, copier  # noqa: F401
 from kps.ops.torch import autodiff
 from kps.runtime import encoding
 
