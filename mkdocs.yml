@@ -34,6 +34,8 @@ nav:
   - Start:
       - tutorial.md
       - converting.md
+      - one-line.md
+      - sharding.md
       - notebooks.md
       - migration.md
   - Train:

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 from kps import callbacks as ours
-from kps.dealing import setting
+from kps.dealing import chance, setting
 from kps.errors import ConfigError
 from kps.frontends import arrays, hooks
 from kps.frontends.keras import fit, internals, predicting
@@ -67,7 +67,7 @@ def _predict(plain: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(plain).bind(model, *args, **kwargs)
     call.apply_defaults()
     _, x, size, verbose, steps, callbacks = call.arguments.values()
-    with setting.solo():
+    with setting.solo(), chance.kept():  # Each worker loads other batches.
         if model.built and not callbacks and not _is_stateful(model):
             own = _own_batch_size(model, x, size, steps, dealing.micro_batch_size)
             if own != 0:

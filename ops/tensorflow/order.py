@@ -9,6 +9,7 @@ import functools
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from kps.ops.tensorflow import devices
 
@@ -17,4 +18,5 @@ from kps.ops.tensorflow import devices
 def variable() -> Any:
     gpu = devices.gpu()  # XLA reads only the variables of the device that it compiles for.
     with tf.init_scope(), tf.device(gpu.name if gpu else "CPU"):
-        return tf.Variable(0, dtype=tf.int64, trainable=False, name="kps_order")
+        # A tf.Variable may be made only in a function's first trace.
+        return ResourceVariable(0, False, dtype=tf.int64, name="kps_order")

@@ -4,7 +4,7 @@ import contextlib
 
 import keras
 import pytest
-from harness import elastic, one_line, parts
+from harness import elastic, one_line, parts, programs
 from harness.tasks import until
 
 import kps
@@ -31,6 +31,9 @@ def in_pool(pool, script, workers, backup=None, stops=False):
 
     on_worker.resets = False  # That would drop TensorFlow's kernels, which take long to make again.
     results = pool.run(on_worker, workers, transport=script.program.transport)
+    program = script.program
+    if program.step == "plain" and program.outputs[0].loss in programs.LOSSES:
+        assert one_line.UNDIVIDED not in pool.logs[0], pool.logs[0]
     for log in pool.logs:
         assert not [word for word in ("drifted", "cannot", "differ") if word in log], log
     return results

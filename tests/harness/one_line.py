@@ -14,6 +14,8 @@ from harness.tasks import until
 from kps.frontends.optional import tf
 from kps.runtime import session
 
+UNDIVIDED = "Every worker computes the whole"
+
 
 def distributed(script, **options):
     """Returns the script with the one line at its top."""
@@ -31,10 +33,11 @@ def plain(script):
     return script()
 
 
-def check(pool, script, n=3, tolerance=1e-5, **options):
+def check(pool, script, n=3, tolerance=1e-5, is_divided=True, **options):
     """`script` returns a dict of arrays, which must be plain Keras's on all workers."""
     results = pool.run(distributed(script, **options), n)
     assert "drifted" not in pool.logs[0]
+    assert (UNDIVIDED not in pool.logs[0]) == is_divided, pool.logs[0]
     parts.assert_like(results, plain(script), tolerance)
     return results[0]
 

@@ -18,6 +18,7 @@ SHOWN = {
     "data-1": [r"0 \[0. 2. 4.\]", r"1 \[1. 3. 5.\]"],
     "notebooks-1": ["Updates so far: 256"],
     "tutorial-1": [r"Epoch 5/5\n24/24 .* val_accuracy: 0.(8[5-9]|9)"],
+    "tutorial-3": [r"Epoch 5/5\n24/24 .* val_accuracy: 0.(8[5-9]|9)", ""],
     "tutorial-2": [r"Epoch 5/5\n24/24 .* val_accuracy: 0.(8[5-9]|9)", ""],
 }
 

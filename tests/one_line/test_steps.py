@@ -16,7 +16,6 @@ from kps.runtime import session
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 X, Y = data(22)
-UNDIVIDED = "Every worker computes the whole"
 
 
 def fitted(model, y=Y, x=X, **options):
@@ -84,7 +83,6 @@ def test_what_is_no_mean_is_computed_on_the_gathered_outputs(pool, kind):
         return found
 
     check(pool, script)
-    assert UNDIVIDED not in pool.logs[0]
 
 
 class Centred(layers.Layer):
@@ -106,8 +104,7 @@ def test_a_model_that_mixes_rows_is_not_divided(pool, kind):
         model.compile(keras.optimizers.SGD(0.1), "mse")
         return fitted(model) | {"outputs": model.predict(X, batch_size=8, verbose=0)}
 
-    check(pool, script, n=2)
-    assert UNDIVIDED in pool.logs[0]
+    check(pool, script, n=2, is_divided=False)
 
 
 def test_stateful_rnn(pool):
@@ -120,7 +117,7 @@ def test_stateful_rnn(pool):
         model.compile("sgd", "mse")
         return fitted(model, Y[:20], X[:20].reshape(20, 3, 2), batch_size=4)
 
-    check(pool, script, n=2)
+    check(pool, script, n=2, is_divided=False)
 
 
 def gradients(loss_of, weights):
@@ -198,7 +195,6 @@ def test_gan(pool, mode):
         return logs | dict(enumerate(model.get_weights()))
 
     check(pool, script, tolerance=1e-4)
-    assert UNDIVIDED not in pool.logs[0]
 
 
 class Vae(keras.Model):
@@ -241,7 +237,6 @@ def test_vae(pool):
         return parts.outcome(model, model.fit(X, batch_size=10, epochs=2, shuffle=False, verbose=0))
 
     check(pool, script)
-    assert UNDIVIDED not in pool.logs[0]
 
 
 def test_subclass_that_is_built_by_its_first_batch_and_two_models(pool):
@@ -333,3 +328,25 @@ def test_compression_is_passed_on(pool):
     exact = pool.run(distributed(script), transport="tcp")[0]
     rough = pool.run(distributed(script, compression=kps.compression.FP16()), transport="tcp")[0]
     assert (exact != rough).any() and np.allclose(exact, rough, rtol=1e-2)
+
+
+def test_a_model_that_a_trial_builds_is_made_of_pieces(pool):
+    def script():
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([Rows(), layers.Dense(4, "tanh"), layers.Dense(1)])
+        model.compile("sgd", "mse")
+        return fitted(model)
+
+    check(pool, script, n=2, micro_batch_size=3)
+
+
+def test_a_table(pool):
+    def script():
+        keras.utils.set_random_seed(0)
+        table = kps.layers.ShardedEmbedding(50, 4)
+        model = keras.Sequential([keras.Input((), dtype="int64"), table, layers.Dense(1)])
+        model.compile(keras.optimizers.SGD(0.3), "mse")
+        logs = model.fit(np.arange(22) % 7, Y, 10, 2, 0, shuffle=False).history
+        return logs | {"rows": table.read_rows(np.arange(7))}
+
+    parts.assert_like(pool.run(distributed(script), 3), pool.run(script, 1)[0])

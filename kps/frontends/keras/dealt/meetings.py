@@ -39,13 +39,17 @@ class Meetings:
         self._job, self._each_step, self._speeds = session.current(), each_step, speeds
         self._comparison, self._arrays = sketches.Comparison(noisy), len(noisy)
         self._period, self._took = 1, 0.0
-        self.forget()
+        self.restart()
 
     @property
     def is_due(self) -> bool:
-        return self._each_step or len(self._times) >= self._period
+        return self._each_step or self._is_first or len(self._times) >= self._period
 
-    def forget(self) -> None:
+    def restart(self) -> None:
+        self._is_first = True
+        self._forget()
+
+    def _forget(self) -> None:
         self._times: list[tuple[float, float, int]] = []  # Busy, in all, and the step's units.
         self._rows, self._seen = 0, np.zeros((self._arrays, 3))
         self._clock = self._read_clock()
@@ -93,7 +97,8 @@ class Meetings:
         if full:
             self._learn(times.reshape(-1, 3), units, len(full))
         self._took = time.perf_counter() - began
-        self.forget()
+        self._is_first = False
+        self._forget()
         return True
 
     def _learn(self, times: np.ndarray, units: int, steps: int) -> None:

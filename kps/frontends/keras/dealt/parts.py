@@ -8,7 +8,7 @@
 """
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -71,6 +71,10 @@ class Way:
             keys.check(self._model, keras.utils.unpack_x_y_sample_weight(batch)[0])
         salt = np.array(chance.derived(share.seed, share.start) >> 2, "int32")
         return Part(converted(batch), salt)
+
+    def examples(self, share: Share) -> Iterator[Part]:
+        """Yields each kind of argument that `make` passes, to be traced in that order."""
+        yield self.part(share)
 
     def run(self, part: Part) -> Any:
         """Is the step, as it runs or is traced."""

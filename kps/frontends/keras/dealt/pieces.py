@@ -5,6 +5,7 @@ statistics take the mean of what each piece would make of them.
 """
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -15,6 +16,7 @@ from kps.collectives.gradients import scaled
 from kps.collectives.request import IN_FULL, Tensor
 from kps.engine.arrays import Array
 from kps.engine.library import Op
+from kps.errors import ConfigError
 from kps.frontends import hooks
 from kps.frontends.keras import internals, normalization
 from kps.frontends.keras.backends import native as keras_native
@@ -27,6 +29,10 @@ from kps.replica.interface import Logs
 from kps.runtime import encoding
 
 backend = keras_native.backend
+_THAWED = (
+    "A layer has been frozen or unfrozen within this fit, which micro_batch_size cannot follow.\n  "
+    "Compile the model again after that."
+)
 
 
 class ByPieces(ByRows):
@@ -71,9 +77,13 @@ class ByPieces(ByRows):
                 self.sums.repeat_step()
                 sums = self._add_up(share, call, totals)
         if self._weights:
-            pairs = zip(sums["gradients"], self._is_used, strict=True)
-            call(Part(None, None, more=sums | {"gradients": [g if x else None for g, x in pairs]}))
+            call(self._for_update(sums))
         return {}
+
+    def examples(self, share: Share) -> Iterator[Part]:
+        yield self.part(share)
+        if any(self._is_used):
+            yield self._for_update(self._zeros)
 
     def part(self, share: Share) -> Part:
         part = super().part(share._replace(stop=min(share.start + self.unit, share.stop)))
@@ -88,6 +98,12 @@ class ByPieces(ByRows):
             if not self._weights:
                 return self._step.weighed(part.batch)[0]
             return self._piece(part, stack)
+
+    def _for_update(self, sums: Any) -> Part:
+        pairs = zip(sums["gradients"], self._is_used, strict=True)
+        return Part(
+            None, None, more=sums | {"gradients": [g if used else None for g, used in pairs]}
+        )
 
     def _add_up(self, share: Share, call: Call, totals: Array) -> Any:
         sums = self._zeros
@@ -104,7 +120,9 @@ class ByPieces(ByRows):
         distributor = distributor_of(optimizer)
         assert distributor
 
-        def apply(gradients: Any, _: Any = None) -> None:
+        def apply(gradients: Any, weights: Any = None) -> None:
+            if weights is not None and list(map(id, weights)) != list(map(id, self._weights)):
+                raise ConfigError(_THAWED)
             found.update(gradients=list(gradients), count=distributor.count)
 
         def stateless_apply(state: Any, gradients: Any, weights: Any) -> Any:

@@ -6,6 +6,7 @@ all variables and random generators as they were.
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -235,7 +236,9 @@ def _isolated(model: Any) -> Iterator[dict[int, tuple[Any, Tensor]]]:
             stack.enter_context(hooks.set_for_a_while(kind, internals.direct_assign.name, assign))
             for layer in replica.layers():
                 if not layer.built:
-                    stack.enter_context(hooks.around(layer, "build", build))
+                    # Keras reads the signature of a layer's own.
+                    marked = functools.wraps(layer.build)(functools.partial(build, layer.build))
+                    stack.enter_context(hooks.replaced(layer, "build", marked))
                 stack.enter_context(hooks.replaced(layer, internals.added_losses.name, []))
             stack.enter_context(normalization.frozen(replica.layers()))
             yield changed
@@ -287,7 +290,8 @@ def _made_up(leaf: Any, indices: list[int] | None) -> Any:
 
 def _needs_all(error: Exception) -> str:
     logger.debug("A trial on a few rows has failed.", exc_info=True)
-    line = next((x for x in str(error).splitlines() if x.strip() and "Exception enc" not in x), "")
+    text = re.sub(r"\x1b\[\d+m", "", str(error))
+    line = next((x for x in text.splitlines() if x.strip() and "Exception enc" not in x), "")
     return f"it fails on a part of a batch ({type(error).__name__}: {line.strip()[:200]})"
 
 

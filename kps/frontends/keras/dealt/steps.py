@@ -1,5 +1,6 @@
 """Deals one batch, and makes this worker's part of its step."""
 
+import contextlib
 import functools
 import time
 from typing import Any
@@ -10,7 +11,8 @@ from kps.collectives import arrays
 from kps.dealing.setting import Dealing
 from kps.engine.library import Absence, Op
 from kps.errors import ConfigError, PeerLostError
-from kps.frontends.keras import merge_rules, metrics, step
+from kps.frontends import guard, hooks
+from kps.frontends.keras import internals, merge_rules, metrics, step
 from kps.frontends.keras.backends import native as keras_native
 from kps.frontends.keras.dealt import parts, probing
 from kps.frontends.keras.dealt.backends import native
@@ -68,19 +70,23 @@ class Steps:
             return
         hooked, first = step.of(function), self._feed.first
         assert hooked
-        signature = str(keras.tree.map_structure(lambda x: x is None, first.take(0, 1)))
+        form = keras.tree.map_structure(lambda x: x is None, first.take(0, 1))
+        signature = f"{form} {[weight.trainable for weight in self._model.weights]}"
         if is_new := signature not in hooked.ways:
             hooked.ways[signature] = self._choose(hooked)
-        self.way = hooked.way = hooked.ways[signature]
+        self._hooked, self.way = hooked, hooked.ways[signature]
+        hooked.way = self.way
         self._plain, self._feed.wanted = function, self._wanted
+        guard.supervise(self._model.weights)
         if is_new and (not self._job.alone or self.way.sums or self._run.backup):
             self._trace()
+            guard.supervise(self._model.weights)  # Also those that the trace has made.
         self._find_variables()
         self.restart()
 
     def restart(self) -> None:
         """Called when the metrics hold the whole job's state, as after a reset."""
-        self._meetings.forget()
+        self._meetings.restart()
         self._replica.runner.find_variables_again()
         if self.way.sums:
             self.way.sums.forget()
@@ -89,9 +95,21 @@ class Steps:
     def make(self, given: Numbered) -> Logs | None:
         """Makes a step wholly or not at all. Returns None if another worker has stopped."""
         self._job.check()
+        self._hooked.way = self.way  # A callback may have evaluated other data.
+        if any(each.built for each in self._unbuilt):
+            self._find_variables()
         before = self._snapshot()
+
+        def build(optimizer: Any, plain: Any, *args: Any, **kwargs: Any) -> None:
+            plain(*args, **kwargs)
+            before.extend(sync.snapshot(optimizer.variables))
+
         try:
-            return self._make(given, before)
+            with contextlib.ExitStack() as stack:
+                # Where nothing is traced in advance, a custom step builds its own optimizers.
+                for each in self._unbuilt if internals.BACKEND == "torch" else ():
+                    stack.enter_context(hooks.around(each, "build", functools.partial(build, each)))
+                return self._make(given, before)
         except PeerLostError:
             sync.restore(before)
             self.restart()
@@ -109,7 +127,7 @@ class Steps:
         if workers < job.size and not self.join():
             return None
         if workers < job.size:  # The join has changed them.
-            before = self._snapshot()
+            before[:] = self._snapshot()
         cancelled, logs = job.counters().cancelled, {}
         if start < stop:
             if way.sums:
@@ -199,18 +217,16 @@ class Steps:
     def _trace(self) -> None:
         """Creates all variables now, since this worker may have no row or be sent a state."""
         first, runner = self._feed.first, self._replica.runner
-        part = self.way.part(parts.Share(first, 0, max(first.rows // self._job.size, 1), 1, 0))
-        *general, exact = native.specs_for(part)
 
         def traced(argument: Any) -> Any:
             return runner.call(self._plain, self._trains, iter([argument]))
 
-        for spec in general:
+        share = parts.Share(first, 0, max(first.rows // self._job.size, 1), 1, 0)
+        for part in self.way.examples(share):
             try:
-                return self._run.build(spec, traced)
-            except (TypeError, ValueError):  # The model needs the number of rows as a constant.
-                continue
-        self._run.build(exact, traced)
+                self._run.build(native.spec_of(part), traced)
+            except (TypeError, ValueError):  # The model may need the number of rows as a constant.
+                self._run.build(part, traced)
 
     def _find_variables(self) -> None:
         model, replica = self._model, self._replica
@@ -220,6 +236,8 @@ class Steps:
         self._marked = own + (replica.seeds() if isinstance(self.way, parts.ByCalls) else [])
         trained = [*replica.weights(), *replica.optimizer_state()] if self._trains else []
         stateful = [v for v in model.variables if v.name == RNN_STATE]
+        optimizers = replica.optimizers() if self._trains and self._job.replay else []
+        self._unbuilt = [each for each in optimizers if not each.built]
         self._kept = self._marked + (trained + stateful if self._job.replay else [])
         self._copy = native.copier(self._kept) if self.way.sums or not self._job.alone else list
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from kps.collectives import objects
 from kps.errors import ConfigError
-from kps.frontends import guard
 from kps.frontends.dispatch import DistributedOptimizer
 from kps.frontends.keras import internals, metrics
 from kps.frontends.keras.backends import native
@@ -37,7 +36,6 @@ class DealtTrainer(KerasTrainer):
     def prepare(self, may_resume: bool) -> None:
         self._run.callbacks.note_start()
         super().prepare(may_resume=False)
-        guard.supervise(self._model.weights)
 
     def build(self) -> tuple[list[str], ...]:
         return ()

@@ -33,8 +33,8 @@ class Native(Protocol):
     def apply(self, optimizer: Any, gradients: list[Tensor], weights: list[Any]) -> None:
         """Makes an update as Keras's own step does."""
 
-    def specs_for(self, part: Any) -> list[Any]:
-        """Returns what to trace a step with in advance, in the order in which to try."""
+    def spec_of(self, part: Any) -> Any:
+        """Returns what to trace a step with in advance, so that it fits any share of a batch."""
 
     def concretely(self) -> Context:
         """Computes values, with no gradient, even while a step is being traced."""

@@ -42,8 +42,8 @@ def apply(optimizer: Any, gradients: list[Tensor], weights: list[Any]) -> None:
         internals.stateless_scope().add_update(pair)
 
 
-def specs_for(part: Any) -> list[Any]:
-    return [part]
+def spec_of(part: Any) -> Any:
+    return part
 
 
 def drawing_apart(salt: Tensor) -> Any:

@@ -60,15 +60,15 @@ def apply(optimizer: Any, gradients: list[Tensor], weights: list[Any]) -> None:
     optimizer.apply(gradients, weights)
 
 
-def specs_for(part: Any) -> list[Any]:
+def spec_of(part: Any) -> Any:
     def of_any_length(leaf: Any) -> Any:
         if not isinstance(leaf, tf.Tensor) or not leaf.shape.rank:
             return leaf
         return tf.TensorSpec([None, *leaf.shape[1:]], leaf.dtype)
 
     if part.place is not None:  # The script's step may need the number of rows as a constant.
-        return [part._replace(place=tf.TensorSpec([None] * 4 + [0], part.place.dtype))]
-    return [part._replace(batch=keras.tree.map_structure(of_any_length, part.batch)), part]
+        return part._replace(place=tf.TensorSpec([None] * 4 + [0], part.place.dtype))
+    return part._replace(batch=keras.tree.map_structure(of_any_length, part.batch))
 
 
 @contextlib.contextmanager

@@ -34,8 +34,8 @@ def apply(optimizer: Any, gradients: list[Tensor], weights: list[Any]) -> None:
         optimizer.apply(gradients, weights)
 
 
-def specs_for(part: Any) -> list[Any]:
-    return [part]
+def spec_of(part: Any) -> Any:
+    return part
 
 
 @contextlib.contextmanager
