@@ -10,7 +10,7 @@ PYTEST = pytest -n 3 --dist worksteal $(if $(LEDGER),--ledger=$(LEDGER))
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
 demo: $(VENV)/installed-demo ## Train on 2 workers and 1 ps task
-	$(BIN)/kps run -n 2 --servers 1 examples/keras_mnist.py
+	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/kps run -n 2 --servers 1 examples/keras_mnist.py
 
 test: $(VENV)/installed ## Every feature once, in a few minutes
 	$(BIN)/kps build

@@ -18,7 +18,7 @@ from benchmarks.chaos import Run
 from benchmarks.report import Table
 
 _WORKER = (sys.executable, "-m", "benchmarks.one_line_worker")
-_STEPS, _TIMED_STEPS, _SECONDS_BETWEEN_KILLS = 400, 100, 15
+_STEPS, _TIMED_STEPS, _SECONDS_BETWEEN_KILLS = 200, 80, 15
 
 
 def _ends(options: Sequence[object], *arguments: object) -> list[list[Any]]:

@@ -49,6 +49,13 @@ def test_what_the_loop_takes_from_the_model():
     assert [len(x) for x, _ in internals.split_validation((X, Y), 0.25)] == [6, 2]
 
 
+def test_arrays_are_packed_and_sliced_as_in_fit():
+    adapter = internals.adapter_for(x=X.astype(float), y=Y[:, 0] > 0, class_weight={0: 1, 1: 3})
+    x, _, weights = internals.sliceable(internals.array_inputs(adapter))
+    assert x[np.array([2, 0])].tolist() == X[[2, 0]].tolist() and x[:1].dtype == "float32"
+    assert weights[:].tolist() == (1 + 2 * (Y[:, 0] > 0)).tolist()
+
+
 def test_epoch_iterator_yields_numbers_and_then_an_iterator():
     source = internals.EpochIterator(tf.distribute.get_strategy(), x=X, y=Y, batch_size=4)
     assert internals.dataset(source).element_spec[0].shape[1:] == (6,)

@@ -95,7 +95,7 @@ class DealtFeed:
         self.walk = Walk(self._source, seed, epoch or 0, limit, restarts=epoch is None)
         if not (first := self.walk.peek()):
             raise ValueError("The data has no batch at all.")
-        self.first = first
+        self.first, self.first_epoch = first, epoch
         self._own = self._describe(listens)
         self.noisy, self.listens = self._compare()
 

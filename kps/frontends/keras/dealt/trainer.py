@@ -16,6 +16,7 @@ from kps.frontends.keras.dealt.steps import Steps
 from kps.frontends.keras.optimizer import distributor_of
 from kps.frontends.keras.run import Run
 from kps.frontends.keras.trainer import KerasTrainer
+from kps.replica import sync
 from kps.replica.interface import Call, Logs
 from kps.replica.state import state_of
 from kps.runtime import session
@@ -35,7 +36,11 @@ class DealtTrainer(KerasTrainer):
 
     def prepare(self, may_resume: bool) -> None:
         self._run.callbacks.note_start()
+        compiled = internals.compiled_metrics(self._model)
+        is_new = compiled is not None and not compiled.built
         super().prepare(may_resume=False)
+        # On TensorFlow, Keras builds them in the first step, and so does not reset them before it.
+        self._first_values = sync.snapshot(compiled.variables) if is_new else []
 
     def build(self) -> tuple[list[str], ...]:
         return ()
@@ -45,6 +50,8 @@ class DealtTrainer(KerasTrainer):
         self, number: int, done: int | None, after_skipping: Callable[[], None]
     ) -> Iterator[Iterator[Call]]:
         self._last = None
+        if (number, done) == (self.deal.first_epoch, 0):
+            sync.restore(self._first_values)
         native.set_training(self._model, True)
         yield self.deal.calls(number, done)
         native.set_training(self._model, False)
