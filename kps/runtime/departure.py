@@ -4,6 +4,8 @@ A job under KPS_MIN_WORKERS goes on without a lost worker. It must not go on wit
 script has failed, since the work that only that worker did would be missing from a success.
 """
 
+import functools
+import re
 from typing import TYPE_CHECKING, cast
 
 from kps.control.membership import Membership
@@ -57,7 +59,14 @@ def leave(job: Job, crash: BaseException | None) -> None:
         presence.leave(max(presence.point, 1))
     job.leave(crash)
     if presence and not (lost or crash):
-        presence.watch(lambda membership: regrouping.refuse_failure(membership, job.name), 0)
+        presence.watch(functools.partial(_refuse_failure, job), 0)
+
+
+def _refuse_failure(job: Job, membership: Membership) -> None:
+    """Leaves the script's own exit status alone if the others have failed because it has ended."""
+    blames = re.compile(rf"The script of (.*, )?{re.escape(job.name)}(, .*)? has ended without")
+    if not any(blames.search(record.error) for record in membership.status.ended):
+        regrouping.refuse_failure(membership, job.name)
 
 
 def refuse_early_finishers(job: Job, point: int) -> None:

@@ -15,6 +15,7 @@ APART = "worker 0, worker 1 have each trained the model alone"
     [
         ([0, "before a barrier", "raise"], 1),
         ([0, "before a barrier", 7], 7),
+        ([0, "before a barrier", 7, "lingers"], 7),
         ([1, "before a barrier", -1], 255),
         ([2, "at the end", "raise"], 1),
         ([2, "before init", "raise"], 1),

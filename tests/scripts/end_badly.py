@@ -14,6 +14,10 @@ class Unlanded:
         raise kps.MismatchError("They have drifted.") if how == "drift" else OSError("disk full")
 
 
+def has_failures(membership):
+    return any(record.error for record in membership.status.ended)
+
+
 def reach(place):
     if (index, place) != (int(victim), where):
         return
@@ -40,6 +44,9 @@ if "after a loss" in sys.argv:
     if index == 0:
         os.kill(os.getpid(), signal.SIGKILL)
     kps.barrier()
+if "lingers" in sys.argv and index == int(victim):  # Until the others' failure has reached it.
+    job, close = session.current(), session.current()._close
+    job._close = lambda: [job.presence.watch(has_failures, 60), close()]
 reach("before a barrier")
 kps.barrier()
 print("PASSED")
