@@ -93,6 +93,9 @@ class Centred(layers.Layer):
 MIXING = {
     "centred": lambda: Centred(),
     "memory": lambda: parts.Remembering("moving mean", "none"),
+    "zero at first": lambda: keras.Sequential(
+        [layers.LayerNormalization(), parts.Remembering("total", "none")]
+    ),
     "variance": lambda: parts.Penalty(lambda x, *_: ops.var(x)),
 }
 

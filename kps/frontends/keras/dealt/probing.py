@@ -182,6 +182,10 @@ def _mixing(model: Any, trial: Trial, ignored: list[Any]) -> str:
     norms = (layer for layer in layers if isinstance(layer, keras.layers.BatchNormalization))
     left_out = {id(each) for each in (*ignored, *(w for layer in norms for w in layer.weights))}
 
+    wrappers = (x for x in layers if isinstance(x, keras.layers.SpectralNormalization))
+    spectral = {id(weight) for layer in wrappers for weight in layer.weights}
+    assignable = set(map(id, model.weights))  # A buffer of torch's can only be compared.
+
     def run(indices: list[int]) -> tuple[list[tuple[str, Array]], dict[Any, Array]]:
         with _isolated(model) as changed:
             results = [(name, _array(value)) for name, value in trial(indices)]
@@ -193,7 +197,9 @@ def _mixing(model: Any, trial: Trial, ignored: list[Any]) -> str:
 
     (two, state), (alike, other_state), (mixed, _) = map(run, ([1, 1], [0, 0, 0], [0, 1, 1]))
     for key in state.keys() | other_state.keys():
-        if not _is_close(state.get(key), other_state.get(key)):
+        # An update that the first weights make alike for all rows may yet depend on them later.
+        is_doubtful = key[0] in assignable and key[0] not in spectral
+        if is_doubtful or not _is_close(state.get(key), other_state.get(key)):
             return f"it updates {key[1]} from the rows of each batch"
     for i, ((name, fewer), (_, ours), (_, theirs)) in enumerate(
         zip(two, alike, mixed, strict=True)
