@@ -7,6 +7,7 @@ import hashlib
 import os
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ import keras
 
 from kps.collectives import objects
 from kps.dealing import setting
+from kps.errors import DeadlineError
 from kps.frontends import hooks
 from kps.runtime import session
 from kps.training import exceptions
@@ -112,5 +114,16 @@ def _download(plain: Any, *args: Any, **kwargs: Any) -> Any:
     if not setting.is_on() or not session.has_peers():
         return plain(*args, **kwargs)
     with open(__file__, "rb") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        return plain(*args, **kwargs)
+        deadline = time.monotonic() + (seconds := session.settings().stall_timeout)
+        while time.monotonic() < deadline:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                time.sleep(0.05)
+            else:
+                return plain(*args, **kwargs)
+    raise DeadlineError(
+        f"{session.current().name} waited {seconds:g} s for another process on its machine to "
+        "finish a download in keras.utils.get_file.\n  If that is only slow, raise "
+        "KPS_STALL_TIMEOUT."
+    )

@@ -1,6 +1,7 @@
 """Keras's callbacks and files under `kps.distribute()`."""
 
 import contextlib
+import fcntl
 import io
 import os
 from pathlib import Path
@@ -12,6 +13,7 @@ import pytest
 from harness import elastic, parts
 from harness.models import data, mlp
 from harness.one_line import After, Counter, check, distributed, plain
+from harness.tasks import ROOT
 from keras import callbacks
 
 import kps
@@ -126,6 +128,15 @@ def test_workers_download_in_turn(pool, tmp_path):
 
     first, *others = pool.run(distributed(script), 3)
     assert first[0] == 20 << 20 and others == [first] * 2
+
+
+def test_the_wait_for_a_download_has_a_deadline(pool, tmp_path):
+    def script():
+        keras.utils.get_file("data.bin", (tmp_path / "data.bin").as_uri(), cache_dir=tmp_path)
+
+    with open(ROOT / "kps" / "one_line" / "files.py", "rb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        pool.fail(distributed(script), kps.DeadlineError, "finish a download", stall_timeout=3)
 
 
 def interrupted(folder, batches, rows=None, **options):
