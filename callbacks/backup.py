@@ -29,7 +29,7 @@ class BackupAndRestore(LoopCallback):
         delete_checkpoint: Remove the checkpoints when `fit` has ended, as Keras's callback does.
     """
 
-    acts_alone = True
+    resumes = True
 
     def __init__(
         self,

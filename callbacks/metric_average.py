@@ -9,14 +9,11 @@ from kps.runtime import session
 
 
 class MetricAverageCallback(LoopCallback):
-    """Makes the logs of each epoch, and the result of `evaluate`, cover all workers' data.
+    """Makes the result of `evaluate` cover all workers' data. Pass it on every worker.
 
-    Metric state is merged, so values are exact for unequal shards and for metrics such as AUC. The
-    other callbacks see the merged values wherever this one stands in the list. Pass it on every
-    worker.
+    Metric state is merged, so values are exact for unequal shards and for metrics such as AUC. Any
+    other callback of kps's does the same, so the logs of `fit` are the whole job's without it.
     """
-
-    merges_metrics = True
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if logs and not self.run and not session.current().alone:

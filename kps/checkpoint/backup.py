@@ -16,7 +16,7 @@ from kps.collectives import objects
 from kps.collectives.tensors import label_of
 from kps.errors import ConfigError, PeerLostError
 from kps.log import logger
-from kps.replica.interface import Callbacks, Deal, Logs, Replica, Variable
+from kps.replica.interface import Callbacks, Logs, Order, Replica, Variable
 from kps.replica.state import Kind, Saved, state_of
 from kps.runtime import encoding, session
 from kps.storage import parts
@@ -54,7 +54,7 @@ class Resumption(NamedTuple):
     metrics: list[Any]
     seeds: list[list[list[int]]]  # By rank.
     logs: Logs | None  # Of the last batch before the checkpoint.
-    order: dict[str, Any] | None  # As `Deal.order`.
+    order: dict[str, Any] | None  # As `Order.order`.
 
 
 @encoding.message
@@ -87,9 +87,9 @@ class Backup:
         self._outline: dict[str, Any] = {}
         self._tolerated: dict[int, int] = {}
 
-    def begin(self, deal: Deal | None) -> None:
+    def begin(self, order: Order | None) -> None:
         """Called on every worker, also on one that joins late, once the model is built."""
-        self._deal, self._writer = deal, Writer(self._directory)
+        self._order, self._writer = order, Writer(self._directory)
         self._writer.keep_claim()
         # Taken now, since a callback may freeze layers later and will do so again after a resume.
         self._outline = self.file.outline()
@@ -112,8 +112,7 @@ class Backup:
             self._trained.sync_from(holders[name])
             self._callbacks.make_up_best_weights(-1 if manifest.step else manifest.epoch)
             self._note_non_finite()
-            is_dealt = self._deal and manifest.order
-            step = manifest.step if is_dealt else _step_now(manifest, offers[0].steps)
+            step = manifest.step if manifest.order else _step_now(manifest, offers[0].steps)
             if job.rank == 0:
                 position = f"epoch {manifest.epoch + 1}, batch {step + 1}"
                 logger.info("Resuming at %s, from %s/%s.", position, directory.path, name)
@@ -151,7 +150,7 @@ class Backup:
             optimizer_kinds=file.optimizer_kinds(),
             layers=file.layer_digests(),
             model=self._outline,
-            order=self._deal.order() if self._deal else None,
+            order=self._order.order() if self._order else None,
             logs=_numbers_in(logs) if step and logs else None,
             seeds=[self._own_seeds(), *(seeds.get(rank, []) for rank in range(1, self._job.size))],
         )
@@ -283,7 +282,7 @@ class Backup:
 
 
 def _step_now(manifest: Manifest, steps: int | None) -> int:
-    """Returns the same part of the epoch, though it may have more or fewer batches now."""
+    """Returns the same part of the epoch, for a checkpoint that does not tell its shards."""
     if steps and manifest.steps:
         return manifest.step * steps // manifest.steps
     return manifest.step * manifest.workers // session.size()

@@ -43,7 +43,7 @@ class Manifest(NamedTuple):
     model: dict[str, Any] | None = None  # As `WeightsFile.outline`.
     logs: dict[str, Any] | None = None
     seeds: list[list[list[int]]] | None = None  # By rank, the state of each random generator.
-    order: dict[str, Any] | None = None  # As `Deal.order`.
+    order: dict[str, Any] | None = None  # As `Order.order`.
 
     def new_name(self) -> str:
         return f"checkpoint-{self.updates:09d}-{self.epoch:04d}-{secrets.token_hex(4)}"

@@ -1,1 +1,1 @@
-"""Which worker trains on which rows under `kps.distribute()`. Nothing here needs a framework."""
+"""Which worker trains on which rows. Nothing here needs a framework."""

@@ -69,3 +69,16 @@ def apart(items: Any, *parts: object) -> Iterator[Any]:
                 return
             own = states()
         yield item
+
+
+@contextlib.contextmanager
+def parted(*parts: object) -> Iterator[None]:
+    """Makes the draws of Python and NumPy meanwhile depend on their seeds and on `parts`."""
+    python, numpy = random.getstate(), np.random.get_state()
+    random.seed(derived(random.getrandbits(62), *parts))
+    np.random.seed(derived(int(np.random.randint(2**31)), *parts))
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

@@ -31,10 +31,12 @@ class Source:
         length: The number of batches in a pass, `ENDLESS`, or None if it is not known.
         is_indexed: Whether a pass can begin at any batch.
         must_be_read: Whether later passes depend on how much of this one was read.
+        has_memory: Whether a pass may depend on those before it, besides on its seed.
     """
 
     length: int | None = None
     is_indexed = must_be_read = False
+    has_memory = True
 
     def open(self, seed: int, start: int) -> Iterator[Batch]:
         """Begins a pass. `start` is 0 unless the data is indexed."""
@@ -65,7 +67,7 @@ class Walk:
     def __init__(
         self, source: Source, seed: int, epoch: int, steps: int | None, restarts: bool
     ) -> None:
-        self.seed, self._source, self._steps, self._restarts = seed, source, steps, restarts
+        self.seed, self._source, self._steps, self.restarts = seed, source, steps, restarts
         self._next_epoch, self._is_new = epoch, True
         self._pass, self._offset = epoch, 0  # A pass has the number of the epoch that began it.
         self._batches: Iterator[Batch] | None = None
@@ -93,10 +95,10 @@ class Walk:
     def _epoch(self, done: int) -> Iterator[Batch]:
         source, number = self._source, self._next_epoch
         self._next_epoch += 1
-        if self._restarts and not self._is_new:
+        if self.restarts and not self._is_new:
             self._pass, self._offset, self._batches = number, 0, None
         with chance.seeded(self.seed, number, "begin"):
-            if self._is_new or self._restarts:  # Keras rewinds the data in this way.
+            if self._is_new or self.restarts:  # Keras rewinds the data in this way.
                 source.end_epoch()
             source.begin_epoch()
         self._is_new = False
@@ -105,7 +107,7 @@ class Walk:
         # Only reading can tell whether a pass of unknown length has ended within this epoch.
         must_read = source.must_be_read or (source.length is None and stop < ENDLESS)
         is_over = self._offset == ENDLESS and not must_read
-        if self._offset < stop or source.must_be_read or (must_read and not self._restarts):
+        if self._offset < stop or source.must_be_read or (must_read and not self.restarts):
             is_over = not self._seek()
         while self._offset < stop and not is_over:
             assert self._batches
@@ -113,7 +115,7 @@ class Walk:
                 self._offset = self._read = self._offset + 1
                 yield batch
             is_over = not batch
-        if is_over or self._offset == source.length or self._restarts:
+        if is_over or self._offset == source.length or self.restarts:
             self._end_pass(number + 1)
         with chance.seeded(self.seed, number, "end"):
             source.end_epoch()
@@ -129,9 +131,9 @@ class Walk:
         return self._read == self._offset
 
     def _end_pass(self, next_pass: int) -> None:
-        if not self._batches:  # Beginning a pass is what moves a shuffle on to its next order.
-            source, seed = self._source, chance.derived(self.seed, self._pass)
+        source, seed = self._source, chance.derived(self.seed, self._pass)
+        if not self._batches and source.has_memory:  # Beginning a pass moves a shuffle on.
             next(source.open(seed, self._offset if source.is_indexed else 0), None)
-        elif self._read == self._source.length:
+        elif self._batches and self._read == source.length:
             next(self._batches, None)  # A cache is kept only if its end has been read.
         self._pass, self._offset, self._batches = next_pass, 0, None

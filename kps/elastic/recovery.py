@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from kps.elastic.preemption import Preemption, ShutdownRequest
 from kps.errors import PeerLostError
 from kps.replica import sync
-from kps.replica.interface import Phase
+from kps.replica.interface import Phase, Shards
 from kps.replica.state import DEALT, Kind, Saved, State
 from kps.runtime import encoding, session
 from kps.runtime.replay import Position, ReplayLog
@@ -28,6 +28,7 @@ class Report(NamedTuple):
     shutdown: ShutdownRequest
     hosts_are_apart: bool  # As `Mode.is_running`.
     batches: int
+    progress: list[int]  # As `Progress.report`.
 
 
 class Recovery:
@@ -41,7 +42,7 @@ class Recovery:
 
     Attributes:
         started: Whether this worker holds the job's state.
-        first_step: The batch with which a newcomer begins where the hosts go at their own pace.
+        first_step: The batch with which a newcomer begins, if no step has a position yet.
     """
 
     def __init__(
@@ -50,6 +51,7 @@ class Recovery:
         state: State,
         preemption: Preemption,
         deals: bool,
+        shards: Shards | None,
         batches: Callable[[], int],
         on_regroup: Callable[[], None],
         on_resume: Callable[[], None],
@@ -58,7 +60,7 @@ class Recovery:
         self._state, self._replica = state, state.replica
         self._batches, self._on_regroup, self._on_resume = batches, on_regroup, on_resume
         self.started = self._leaves = False
-        self._deals, self._held_entries = deals, Saved()
+        self._deals, self._shards, self._held_entries = deals, shards, Saved()
         self._held: sync.Snapshot = []
         self.first_step = 0
         self._job.termination.watch_own_handler()
@@ -79,6 +81,7 @@ class Recovery:
             self._preemption.request(),
             self._replica.mode().is_running,
             self._batches(),
+            self._shards.progress.report() if self._shards else [],
         )
 
     def reconcile(self, reports: dict[int, Report], leader: int, behind: bool) -> None:
@@ -138,6 +141,11 @@ class Recovery:
         elif is_new:
             sync.part_seeds(replica, {rank: theirs.seeds for rank, theirs in reports.items()})
         replica.mode().regroup(leader, replica.optimizer_state(), replica.updates())
-        self.first_step = max(theirs.batches for theirs in reports.values()) if are_apart else 0
+        if self._shards:
+            state.only("order").sync_from(leader)
+            progress = {rank: theirs.progress for rank, theirs in reports.items()}
+            self._shards.progress.regroup(progress, leader, replica.mode())
+        is_known = not are_apart and reports[leader].known.phase >= Phase.STEP
+        self.first_step = 0 if is_known else max(theirs.batches for theirs in reports.values())
         is_level = self.started and reports[self._job.rank].known == reports[leader].known
         sync.weighted_mean(state.only(Kind.AVERAGED).variables(), weight=is_level)

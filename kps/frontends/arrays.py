@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -66,21 +67,40 @@ def fingerprints(data: Any) -> list[str]:
     return [_fingerprint(leaf) for leaf in leaves(data)]
 
 
+def unordered_fingerprints(data: Any) -> list[str]:
+    """For each array, a hash of all rows that is the same in any order. Empty for a mapped file."""
+
+    def of(leaf: Any) -> str:
+        rows = [] if isinstance(leaf, np.memmap) else _rows_of(leaf, None)
+        return hashlib.sha256(b"".join(sorted(rows))).hexdigest()[:16] if rows else ""
+
+    return [of(leaf) for leaf in leaves(data)]
+
+
 def _fingerprint(leaf: Any) -> str:
-    if is_tf(leaf, "SparseTensor", "RaggedTensor"):
-        leaf = leaf.values if is_tf(leaf, "SparseTensor") else leaf.flat_values
-    is_list = isinstance(leaf, list | tuple | range)
-    if not (is_list or len(getattr(leaf, "shape", ()))) or hasattr(leaf, "tocsr"):
+    if len(set(rows := _rows_of(leaf, _SAMPLED_ROWS))) <= 1:
         return ""
-    sample = take_rows(leaf, slice(None, None, max(1, length(leaf) // _SAMPLED_ROWS)))
+    return hashlib.sha256(b"".join([str(length(_flat(leaf))).encode(), *rows])).hexdigest()[:16]
+
+
+def _rows_of(leaf: Any, about: int | None) -> list[bytes]:
+    """Returns a checksum for each of about so many rows, or of all."""
+    is_list = isinstance(leaf := _flat(leaf), list | tuple | range)
+    if not (is_list or len(getattr(leaf, "shape", ()))) or hasattr(leaf, "tocsr"):
+        return []
+    sample = take_rows(leaf, slice(None, None, max(1, length(leaf) // about))) if about else leaf
     if is_list:  # Hosts may keep the same files in different places, and objects at any address.
-        rows = [re.sub(r"/[^']*/|0x[0-9a-f]+", "", repr(row)).encode() for row in sample]
+        rows = (re.sub(r"/[^']*/|0x[0-9a-f]+", "", repr(row)).encode() for row in sample)
     else:
         sample = encoding.to_array(sample)
-        rows = [
+        rows = (
             repr(row.tolist()).encode() if sample.dtype.hasobject else row.tobytes()
             for row in sample[:, None]
-        ]
-    if len(set(rows)) <= 1:
-        return ""
-    return hashlib.sha256(b"".join([str(length(leaf)).encode(), *rows])).hexdigest()[:16]
+        )
+    return [zlib.crc32(row).to_bytes(4) for row in rows]
+
+
+def _flat(leaf: Any) -> Any:
+    if is_tf(leaf, "SparseTensor", "RaggedTensor"):
+        return leaf.values if is_tf(leaf, "SparseTensor") else leaf.flat_values
+    return leaf

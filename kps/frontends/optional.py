@@ -22,3 +22,8 @@ def is_tf(value: Any, *classes: str) -> bool:
 
 def is_grain(value: Any) -> bool:
     return any(kind.__module__.startswith("grain.") for kind in type(value).__mro__)
+
+
+def is_loader(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return bool(torch and isinstance(value, torch.utils.data.DataLoader))

@@ -52,14 +52,17 @@ class _Shared:
 class _Flight:
     """Nothing runs it but the engine, and calls of `has_arrived`."""
 
-    def __init__(self, phases: Phases, news: News, sent: list[Array], name: str) -> None:
+    def __init__(
+        self, phases: Phases, news: News, carried: list[int], sent: list[Array], name: str
+    ) -> None:
         self.own, self.sent, self._phases = news, sent, phases
         self._requests = [
-            Request(Op.MAX, [np.array(news, "float32")], "the news of a round", name),
+            Request(Op.MAX, [np.array([*news, *carried], "float32")], "the news of a round", name),
             *next(phases),
         ]
         self._handles = for_arrays().start(self._requests)
         self.news: News | None = None
+        self.carried: list[int] = []
         self.means: list[Array] | None = None
 
     def has_arrived(self, seconds: float) -> bool:
@@ -67,7 +70,8 @@ class _Flight:
             handles, self._handles = self._handles, []
             results = for_arrays().wait(self._requests, handles)
             if not self.news:
-                self.news = News(*map(float, results.tensors.pop(0)[0]))
+                news, carried = np.split(results.tensors.pop(0)[0], [len(News._fields)])
+                self.news, self.carried = News(*news.tolist()), list(map(int, carried))
             try:
                 self._requests = self._phases.send(results)
             except StopIteration as end:
@@ -82,6 +86,7 @@ class Fragment:
     Attributes:
         rounds: How many it has merged since `restart`.
         steps: This worker's, since it last sent its change.
+        carried: As `Mode.carried`.
     """
 
     def __init__(
@@ -92,6 +97,7 @@ class Fragment:
         self._shared = list(map(_Shared, map(label_of, variables), self._own_values()))
         self.outer = recipe.make(self.shared)
         self.rounds = self.steps = 0
+        self.carried: list[int] = []
         self._flight: _Flight | None = None
 
     @property
@@ -105,13 +111,13 @@ class Fragment:
     def restart(self) -> None:
         """From weights that are the same on all workers."""
         self._set_shared(self._own_values())
-        self.rounds, self.steps, self._flight = 0, 0, None
+        self.rounds, self.steps, self.carried, self._flight = 0, 0, [], None
 
-    def send(self, news: News) -> None:
+    def send(self, news: News, carried: list[int]) -> None:
         own, count = self._own_values(), max(self.steps, _NEXT_TO_NOTHING)
         changes = [np.asarray(old - new) for old, new in zip(self.shared, own, strict=True)]
         phases = averaging.phases(for_arrays(), changes, self._shared, self._options, count)
-        self._flight, self.steps = _Flight(phases, news, own, self._options.name), 0
+        self._flight, self.steps = _Flight(phases, news, carried, own, self._options.name), 0
 
     def has_arrived(self, seconds: float = 0) -> bool:
         return bool(self._flight and self._flight.has_arrived(seconds))
@@ -125,6 +131,7 @@ class Fragment:
         else:  # Momentum is not to move it, but a compressor may have caught up on something.
             values = [old - mean for old, mean in zip(self.shared, flight.means, strict=True)]
         self.move_on(self.rounds + 1, values)
+        self.carried = flight.carried
         return flight.news
 
     def move_on(self, rounds: int, values: Sequence[Array]) -> None:

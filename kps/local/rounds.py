@@ -65,6 +65,7 @@ class Rounds(Mode):
         ]
         self._paces = [Pace(method.every) for _ in groups]
         self._hidden: sync.Snapshot = []
+        self._counts: list[int] = []
         self._late_steps = 0  # Those made with a round due, and the last one still in flight.
 
     def per_host(self, optimizer_state: Sequence[Variable]) -> list[Variable]:
@@ -92,11 +93,18 @@ class Rounds(Mode):
         for fragment in self._fragments:
             fragment.restart()
         self._restart_paces()
-        self._hidden, self.is_running = [], True
+        self._hidden, self._counts, self.is_running = [], [], True
 
     def after_step(self) -> None:
         for fragment in self._fragments:
             fragment.steps += 1
+
+    def carry(self, counts: Sequence[int]) -> None:
+        self._counts = list(counts)
+
+    def carried(self) -> list[int]:
+        each = (fragment.carried for fragment in self._fragments)
+        return [min(counts) for counts in zip(*each, strict=False)]
 
     def before_step(self) -> bool:
         """Merges the rounds that have arrived, and sends those that are due."""
@@ -111,7 +119,7 @@ class Rounds(Mode):
                 pace.arrive(news := fragment.merge())
                 stops |= bool(news.stops)
             elif is_due and not fragment.is_in_flight:
-                fragment.send(pace.send(fragment.steps))
+                fragment.send(pace.send(fragment.steps), self._counts)
         return stops
 
     def settle(self, stops: bool, per_host: Sequence[Variable], updates: int) -> None:
@@ -122,7 +130,7 @@ class Rounds(Mode):
         with host.absent():
             while unsettled:
                 for fragment in (each for each in unsettled if not each.is_in_flight):
-                    fragment.send(News(False, stops, fragment.steps))
+                    fragment.send(News(False, stops, fragment.steps), self._counts)
                 for fragment in list(unsettled):
                     if fragment.has_arrived(_POLL_SECONDS) and not fragment.merge().trains:
                         unsettled.remove(fragment)

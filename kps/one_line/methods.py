@@ -90,9 +90,9 @@ def _own_batch_size(model: Any, x: Any, size: Any, steps: Any, most: int | None)
         return 0
     if replica_of(model).tables():
         return int(size)
-    data = {"x": x, "y": None, "sample_weight": None}
+    data = x, None, None
     options = {"batch_size": 2, "steps_per_epoch": None, "shuffle": False, "class_weight": None}
-    first = sources.source_of(data, None, **options).first(0)
+    first = sources.source_of(data, sources.all_rows, **options).first(0)
     assert first
     example = keras.utils.unpack_x_y_sample_weight(parts.converted(first.take(0, 2)))[0]
     if probing.mixes_rows(model, example):

@@ -1,7 +1,7 @@
 """What a front end provides, so that the rules of `fit` need no framework."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
@@ -150,17 +150,45 @@ class Call(NamedTuple):
 Calls = contextlib.AbstractContextManager[Iterator[Call]]
 
 
-class Deal(Protocol):
-    """Data that every worker has in full, and of whose batches each computes some rows.
-
-    The workers then have the same metrics and seeds, and the same number of batches.
-    """
+class Order(Protocol):
+    """Data whose batches do not depend on the workers that are there."""
 
     def order(self) -> dict[str, Any]:
         """Returns what decides the rows of each batch, as JSON."""
 
+    def take(self, order: dict[str, Any]) -> None:
+        """Takes another worker's order."""
+
     def resume(self, order: dict[str, Any], is_mid_epoch: bool) -> None:
-        """Takes another's order. In mid-epoch, it ends the job if that was of other data."""
+        """Takes a checkpoint's. In mid-epoch, it ends the job if that was of other data."""
+
+
+class Shards(Order, Protocol):
+    """The logical shards of `kps.dealing.division`.
+
+    Attributes:
+        progress: A `kps.dealing.progress.Progress`.
+    """
+
+    progress: Any
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether this worker may hold other shards than when it last looked for a batch."""
+
+    def start_epoch(self, epoch: int) -> None:
+        """Called on all workers at once, before the epoch's steps."""
+
+    def has_batch(self, number: int) -> bool:
+        """Readies this worker's batch for that step, from the shards that it holds now."""
+
+    def count_step(self) -> None:
+        """Called once that batch has been trained on."""
+
+    def collect(self, is_mid_epoch: bool) -> None:
+        """Brings `order` up to date for a checkpoint. All present workers call it."""
+
+    def end_epoch(self) -> None: ...
 
 
 class Evaluator(Protocol):
@@ -171,6 +199,10 @@ class Evaluator(Protocol):
     """
 
     deals: bool
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether its pass must be made again, since the workers have changed."""
 
     @property
     def stop(self) -> bool: ...
@@ -192,8 +224,12 @@ class Trainer(Protocol):
     """The data, steps and metrics of one `fit`."""
 
     @property
-    def deal(self) -> Deal | None:
-        """None where each worker has batches of its own."""
+    def deal(self) -> Order | None:
+        """The data, if every worker has all of it. They then have the same metrics and seeds."""
+
+    @property
+    def shards(self) -> Shards | None:
+        """The data, if each worker has a part, and the fit may lose workers or resume."""
 
     @property
     def length(self) -> int | None:
@@ -206,11 +242,8 @@ class Trainer(Protocol):
     def first_epoch(self) -> int | None:
         """The epoch with which a callback has asked to begin, if one has."""
 
-    @property
-    def merges_metrics(self) -> bool: ...
-
-    def prepare(self, may_resume: bool) -> None:
-        """Called before the first epoch. With `may_resume`, it creates all variables."""
+    def prepare(self) -> None:
+        """Called before the first epoch. If the fit may resume, it creates all variables."""
 
     def build(self) -> tuple[list[str], ...]:
         """Creates any variables that are missing, and returns `Plan.data`."""
@@ -220,10 +253,9 @@ class Trainer(Protocol):
 
     def reset_metrics(self) -> None: ...
 
-    def epoch(self, number: int, done: int | None, after_skipping: Callable[[], None]) -> Calls:
+    def epoch(self, number: int, done: int | None) -> Calls:
         """Gives that epoch's calls that follow `done` batches, or no call if that is None.
 
-        It calls `after_skipping` once it has read and dropped the last of those batches.
         A step that finds no batch raises StopIteration, which ends the `with` block.
         """
 
@@ -231,7 +263,7 @@ class Trainer(Protocol):
         """Returns this worker's logs for the epoch so far, given those of its last step."""
 
     def merged_results(self, logs: Logs, batches: int) -> Logs | None:
-        """Returns the logs of all workers together, if it merges metrics. All workers call it."""
+        """Returns the logs of all workers together. All workers call it."""
 
     def numbers_in(self, logs: Logs) -> Logs:
         """Returns the part of the logs that can be sent to another worker."""

@@ -48,11 +48,21 @@ class Mode:
     def after_step(self) -> None:
         pass
 
+    def carry(self, counts: Sequence[int]) -> None:
+        """Has these numbers travel with this worker's next changes of the weights."""
+
+    def carried(self) -> list[int]:
+        """Returns the greatest of each that has come with changes that the shared model holds."""
+        return []
+
     def show_shared(self) -> None:
         """Puts the whole job's weights in the model until its next step, for saving."""
 
     def settle(self, stops: bool, per_host: Sequence[Any], updates: int) -> None:
         """Called after this worker's last step. With `stops`, the others are to end theirs too."""
+
+    def catch_up(self) -> None:
+        """Takes the servers' weights in mid-epoch. All workers that still train call it."""
 
     def pull(self) -> None:
         """Takes the weights that the servers hold."""

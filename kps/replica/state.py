@@ -14,7 +14,7 @@ import numpy as np
 
 from kps.collectives import objects
 from kps.replica import sync
-from kps.replica.interface import Callbacks, Deal, Replica, Variable
+from kps.replica.interface import Callbacks, Order, Replica, Variable
 from kps.runtime import encoding, session
 
 # The entries that are each worker's own, except where the batches are dealt.
@@ -55,7 +55,7 @@ class Value(NamedTuple):
 
 
 def state_of(
-    replica: Replica, callbacks: Callbacks | None = None, deal: Deal | None = None
+    replica: Replica, callbacks: Callbacks | None = None, order: Order | None = None
 ) -> "State":
     """Lists the entries. They are found anew at each use, since a callback may change the model."""
 
@@ -98,9 +98,8 @@ def state_of(
                 Kind.PER_WORKER, callbacks.best_weights, callbacks.set_best_weights
             ),
         }
-    if deal:
-        resume = functools.partial(deal.resume, is_mid_epoch=False)
-        entries["order"] = Value(Kind.PER_WORKER, deal.order, resume)
+    if order:
+        entries["order"] = Value(Kind.PER_WORKER, order.order, order.take)
     return State(replica, entries)
 
 

@@ -245,6 +245,11 @@ class Job:
             follow()
         return plan
 
+    @property
+    def listed_workers(self) -> int:
+        """How many workers the launcher has named, whether or not they have come."""
+        return self._cluster.slots * sum(task.type in WORKER_TYPES for task in self._cluster.tasks)
+
     def count_steps_from(self, steps: int) -> None:
         """Says how many the job had made before this generation."""
         self._earlier.steps = steps

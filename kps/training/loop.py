@@ -18,24 +18,25 @@ def fit(trainer: Trainer, hooks: Hooks, protocol: FitProtocol, epochs: range) ->
     epoch_logs: Logs | None = None
     try:
         hooks.on_train_begin()
-        trainer.prepare(protocol.may_resume)
+        trainer.prepare()
         first = protocol.resume() or trainer.first_epoch or epochs.start
         for epoch in range(first, epochs.stop):
             trainer.reset_metrics()
             protocol.begin_epoch(epoch)
             hooks.on_epoch_begin(epoch)
-            with trainer.epoch(epoch, protocol.start_epoch(), protocol.after_skipping) as calls:
-                for call in calls:
-                    protocol.begin_step()
-                    hooks.on_train_batch_begin(call.first)
-                    if (made := protocol.step(call.batches)) is None:
-                        break
-                    hooks.on_train_batch_end(call.last, logs := made)
-                    if protocol.stops():
-                        break
-            epoch_logs = protocol.share_logs(
-                protocol.finish_training(logs) | trainer.validate(epoch)
-            )
+            done, trained = protocol.start_epoch(), None
+            while trained is None:  # A worker whose batches are over may take over a lost one's.
+                with trainer.epoch(epoch, done) as calls:
+                    for call in calls:
+                        protocol.begin_step()
+                        hooks.on_train_batch_begin(call.first)
+                        if (made := protocol.step(call.batches)) is None:
+                            break
+                        hooks.on_train_batch_end(call.last, logs := made)
+                        if protocol.stops():
+                            break
+                trained, done = protocol.finish_training(logs), protocol.batches
+            epoch_logs = protocol.share_logs(trained | trainer.validate(epoch))
             hooks.on_epoch_end(epoch, epoch_logs)
             protocol.end_epoch(is_last=epoch + 1 == epochs.stop)
             if replica.stop:
@@ -85,6 +86,9 @@ def _test(evaluator: Evaluator, hooks: Hooks, protocol: FitProtocol | None) -> L
 
     def finish() -> Logs | None:
         if evaluator.deals:  # Such steps need all workers, so after a loss they go on from here.
+            make_steps()
+        while evaluator.is_stale:
+            evaluator.reset_metrics()
             make_steps()
         boundaries.barrier(phase, None, Absence.GO_ON)
         return evaluator.merged_results(logs)

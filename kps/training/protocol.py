@@ -16,7 +16,7 @@ from kps.engine.library import Absence
 from kps.replica import sync
 from kps.replica.interface import Callbacks, CallbackStates, Logs, Phase, Replica, Trainer
 from kps.replica.mode import Mode
-from kps.replica.state import Kind, Saved, state_of
+from kps.replica.state import Kind, state_of
 from kps.runtime import encoding, session
 from kps.runtime.replay import ReplayLog
 from kps.training import abandoning, boundaries, exceptions, summary
@@ -25,6 +25,10 @@ from kps.training.boundaries import Plan, Trained
 T = TypeVar("T")
 
 _BEFORE, _AFTER = -1, sys.maxsize  # In place of an epoch.
+
+
+class _ShardsMoved(Exception):
+    """Takes a worker out of something that they do together, and leaves that undone."""
 
 
 @encoding.message
@@ -68,11 +72,11 @@ class FitProtocol:
         self._job, self._root, self._backup = session.current(), root, backup
         self._log = log if isinstance(log := self._job.replay, ReplayLog) else None
         self._job.end_abandoned_fit()
-        self._state, self._mode = state_of(replica, callbacks, trainer.deal), Mode()
+        self._shards, self._order = trainer.shards, trainer.deal or trainer.shards
+        self._state, self._mode = state_of(replica, callbacks, self._order), Mode()
         self._is_open = False  # From `resume` until the workers have ended the fit together.
         self._has_started = False  # Whether the workers have passed their first boundary.
         self._in_epoch = False  # From `start_epoch` to `finish_training`.
-        self._has_trained = False  # Whether this worker has run a batch of the latest epoch.
         self._epoch = self._batches = self._exchanges = self._cancelled = 0
         self._saves: set[tuple[int, int]] = set()
         self._hands_over_from: int | None = None  # The first batch that some worker may lack.
@@ -82,32 +86,32 @@ class FitProtocol:
         self._recovery: Recovery | None = None
         self._first_step: int | None = 0  # Of the next epoch. None if its steps are over.
         self._first_metrics: list[Any] = []
-        self._first_seeds: Saved = {}  # Until the data has been read up to a checkpoint.
         self._resumed_logs: Logs | None = None  # Until a batch follows a mid-epoch checkpoint.
         # These are for a checkpoint in mid-epoch.
         self._logs: Logs | None = None
         self._is_settled = self._owes_a_save = False
 
     @property
-    def may_resume(self) -> bool:
-        """Whether training may begin from a checkpoint, or from the state of a running job."""
-        return bool(self._backup or self._log)
+    def batches(self) -> int:
+        """How many steps of the epoch are over."""
+        return self._batches
 
     def resume(self) -> int | None:
         """Returns the epoch to begin with, if not the script's. SIGTERM waits from here on."""
         self._is_open = True
-        if not self.may_resume:
+        if not (self._backup or self._log):
             return None
         log, backup, deal = self._log, self._backup, self._trainer.deal
         self._preemption = Preemption(saves=backup is not None)
         if backup:
-            backup.begin(deal)
+            backup.begin(self._order)
         if log:
             self._recovery = Recovery(
                 log,
                 self._state,
                 self._preemption,
-                deals=bool(self._trainer.deal),
+                deals=bool(deal),
+                shards=self._shards,
                 batches=lambda: self._batches if self._in_epoch else 0,
                 on_regroup=self._count_afresh,
                 on_resume=self._rejoin,
@@ -124,11 +128,10 @@ class FitProtocol:
         if found := self.together(Phase.EPOCH_START, restore, epoch=_BEFORE):
             epoch, self._first_step = found.epoch, found.step
             self._first_metrics = found.metrics if self._job.rank == 0 or deal else []
-            if deal and found.order:
-                deal.resume(found.order, is_mid_epoch=found.step > 0)
+            if self._order:
+                self._order.resume(found.order or {}, is_mid_epoch=found.step > 0)
             if (rank := 0 if deal else self._job.rank) < len(found.seeds):
-                self._state.load(seeds := {"seeds": found.seeds[rank]})
-                self._first_seeds = seeds if found.step else {}
+                self._state.load({"seeds": found.seeds[rank]})
             self._resumed_logs = self._logs = (
                 (found.logs or {}) if found.metrics or found.logs else None
             )
@@ -155,6 +158,8 @@ class FitProtocol:
         def agree() -> list[Plan]:
             if recovery and recovery.started:
                 recovery.admit_and_dismiss()
+            if self._shards:
+                self._shards.start_epoch(self._epoch)
             own = Plan(self._trainer.length, self._callbacks.batch_saves())
             if not self._has_started and not deal:
                 own = own._replace(seeds=sync.seed_values(replica), data=data)
@@ -168,7 +173,7 @@ class FitProtocol:
 
         plans = self.together(Phase.EPOCH_START, agree) or []
         self._saves = {save for plan in plans for save in plan.saves}
-        # An elastic job cuts its shards after this boundary, so any batch may be the last.
+        # After a loss a worker may hold other shards, so any batch may be the last.
         lengths = {plan.length for plan in plans} | ({None} if self._log else set())
         ends_apart = not self._job.alone and (None in lengths or len(lengths) > 1)
         hands_over = ends_apart and replica.accumulated_batches()
@@ -177,15 +182,9 @@ class FitProtocol:
         if self._first_metrics:
             self._state.load({"metrics": self._first_metrics})
         self._count_afresh()
-        self._has_trained = bool(self._first_metrics)
         first, self._first_step, self._first_metrics = self._first_step, 0, []
-        self._batches = (first or 0) - (0 if deal else (first or 0) % self._trainer.steps_per_call)
+        self._batches = first or 0
         return first
-
-    def after_skipping(self) -> None:
-        """Sets the seeds of a mid-epoch checkpoint again, since reading the data may have drawn."""
-        seeds, self._first_seeds = self._first_seeds, {}
-        self._state.load(seeds)
 
     def begin_step(self) -> None:
         self._move(Phase.STEP, self._batches)
@@ -197,9 +196,13 @@ class FitProtocol:
 
         Returns:
             None if a dealt batch was given up, because another worker has stopped before it.
+            Or if this worker has no batch after all, because the workers have changed.
         """
         self._trainer.refresh()
-        logs = self._step(batches)
+        try:
+            logs = self._step(batches)
+        except _ShardsMoved:
+            return None
         if self._trainer.deal and self._job.counters().cancelled > self._cancelled:
             return None
         return self._trainer.results() if logs is None else logs
@@ -215,14 +218,14 @@ class FitProtocol:
         job, trainer, preemption = self._job, self._trainer, self._preemption
         trainer.mark_logs(self._batches)
         may_end_apart = self._hands_over_from is not None or self._mode.has_own_pace
-        if self._recovery or may_end_apart or trainer.deal:
+        if self._recovery or may_end_apart or self._order:
             logs, made = self._one_at_a_time(batches)
         else:
             logs, made = trainer.run(batches), trainer.steps_per_call
         self._summary.run(made)
         self._is_settled = False
         if logs is not None:
-            self._has_trained, self._logs, self._resumed_logs = True, logs, None
+            self._logs, self._resumed_logs = logs, None
         counters = job.counters()
         if counters.cancelled > self._cancelled:  # Another worker has stopped.
             self._batches += made if trainer.deal else 0
@@ -240,6 +243,8 @@ class FitProtocol:
             self._mode.show_shared()
             # A worker whose data ended inside this call is behind, and must not exchange.
             is_level = not several or self._batches <= (trainer.length or 0)
+            if self._shards:
+                is_level = self._batches % trainer.steps_per_call == 0
             if is_level and not self._mode.has_own_pace:
                 self.together(Phase.STEP, self._settle, self._batches - 1)
         return logs
@@ -247,23 +252,32 @@ class FitProtocol:
     def save(self) -> bool:
         """Makes a checkpoint after the batch that has just ended, or returns False if it must wait.
 
-        It waits while other workers hold accumulated gradients that rank 0 has not been given.
+        It waits while other workers hold gradients or updates that rank 0 has not been given.
         """
         assert self._backup
         is_whole = self._is_settled or self._job.alone
-        self._owes_a_save = not is_whole and any(self.replica.accumulated_batches())
+        self._owes_a_save = not is_whole and (
+            self._mode.servers_hold_weights or any(self.replica.accumulated_batches())
+        )
         if self._owes_a_save:
             return False
         self._mode.show_shared()
         self._backup.save(self._epoch, self._batches, self._trainer.length, self._logs)
         return True
 
-    def finish_training(self, last_logs: Logs) -> Logs:
-        """Waits for the other workers' last batches, and returns the epoch's training logs."""
+    def finish_training(self, last_logs: Logs) -> Logs | None:
+        """Waits for the other workers' last batches, and returns the epoch's training logs.
+
+        Returns:
+            None if this worker may have more batches, because the workers have changed.
+        """
+        shards = self._shards
         if self._resumed_logs is not None:  # This worker had no batch left after the checkpoint.
-            last_logs, self._resumed_logs = self._resumed_logs or self._trainer.results(), None
+            last_logs = self._resumed_logs or self._trainer.results()
 
         def finish() -> tuple[list[Trained], Logs | None]:
+            if shards and shards.is_stale and not self.replica.stop:
+                raise _ShardsMoved
             self._settle_mode(stops=self.replica.stop and not self._job.is_junior)
             self._summary.pause()
             counters = self._job.counters()
@@ -280,7 +294,7 @@ class FitProtocol:
                 if self._trainer.deal:  # The others' callbacks have begun one more step.
                     first = max(reports, key=lambda rank: (reports[rank].stop, -rank))
                     self._state.only("callbacks").sync_from(first)
-                self._backup.collect_seeds()
+                self._collect(is_mid_epoch=False)
             if was_stopped:  # An overlapped step learns of that only in the next one.
                 in_step = self._mode.in_step
                 stops = (theirs.batches for theirs in reports.values() if theirs.stop and in_step)
@@ -289,8 +303,16 @@ class FitProtocol:
             return list(reports.values()), self._trainer.merged_results(last_logs, self._batches)
 
         self.replica.finish_update()
-        reports, logs = self.together(Phase.TRAINED, finish) or ([], None)
-        self._in_epoch, self._logs, self._first_seeds = False, logs or self._logs, {}
+        try:
+            reports, logs = self.together(Phase.TRAINED, finish) or ([], None)
+        except _ShardsMoved:
+            assert self._log
+            if (known := self._log.known)[1:3] == (self._epoch, Phase.STEP):
+                self._batches = known.step + 1
+            return None
+        self._in_epoch, self._logs, self._resumed_logs = False, logs or self._logs, None
+        if shards:
+            shards.end_epoch()
         self._summary.pause()
         self._summary.add_late_steps(self._mode.end_epoch())
         self.replica.stop = any(theirs.stop for theirs in reports)
@@ -300,9 +322,8 @@ class FitProtocol:
 
     def share_logs(self, logs: Logs) -> Logs:
         """Adds any values that this worker lacks, as a newcomer does, from another's logs."""
-        gives_all = self._has_trained and not self._trainer.merges_metrics
         numbers = self._trainer.numbers_in(logs)
-        own = {k: v for k, v in numbers.items() if gives_all or k.startswith("val_")}
+        own = {k: v for k, v in numbers.items() if k.startswith("val_")}
         if self._backup and (self._backup.each_epoch or self._owes_a_save):
             self._backup.file.before_epoch_callbacks()
         phase = Phase.EPOCH_END
@@ -416,13 +437,20 @@ class FitProtocol:
         """Lets rank 0 save what all workers have gathered so far."""
         boundaries.average(self._state, self._batches)
         if self._backup and not self._backup.each_epoch:
-            self._backup.collect_seeds()
+            self._collect(is_mid_epoch=True)
             self._logs = self._trainer.collect_metrics(self._batches, self._logs)
         self._is_settled = True
+
+    def _collect(self, is_mid_epoch: bool) -> None:
+        assert self._backup
+        if self._shards:
+            self._shards.collect(is_mid_epoch)
+        self._backup.collect_seeds()
 
     def _one_at_a_time(self, batches: Iterator[Any]) -> tuple[Logs | None, int]:
         """Makes single steps, so that a loss costs no batch and a worker may end after any."""
         logs, made, mode, deal = None, None, self._mode, self._trainer.deal
+        shards = self._shards
 
         def run(batch: Any, number: int) -> bool:
             nonlocal logs
@@ -430,23 +458,32 @@ class FitProtocol:
                 self._recovery.admit_and_dismiss()
                 if self._preemption.halting and not deal:  # Its callbacks have begun this step.
                     return False
+            if shards and not shards.has_batch(number):
+                raise _ShardsMoved
             if self._hands_over_from is not None and number >= self._hands_over_from:
                 boundaries.hand_over(self.replica, goes_on=True)
             if mode.before_step():
                 self.replica.stop = True
             logs = self._trainer.run_one(batch)
             mode.after_step()
+            if shards and self._job.counters().cancelled == self._cancelled:
+                shards.count_step()
             return not deal or logs is not None  # Another worker has stopped.
 
         for i, batch in enumerate(self._trainer.take(batches)):
             made, number = i, self._batches + i
             action, log = functools.partial(run, batch, number), self._log
-            # Where each host is at a step of its own, a step has no position.
-            ran = (
-                log.run_alone(action, True)
-                if log and mode.has_own_pace
-                else self.together(Phase.STEP, action, number)
-            )
+            try:
+                # Where each host is at a step of its own, a step has no position.
+                ran = (
+                    log.run_alone(action, True)
+                    if log and mode.has_own_pace
+                    else self.together(Phase.STEP, action, number)
+                )
+            except _ShardsMoved:
+                if not i:
+                    raise
+                break
             if ran is False:
                 break
             made += 1

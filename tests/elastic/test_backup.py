@@ -65,11 +65,8 @@ def test_sigterm_saves_at_an_agreed_step_and_another_number_of_workers_resumes(
     assert manifest["metrics"][1] == 2 * manifest["step"], "The loss counts another batch."
     resumed = Job(site, 3, None, options=options)
     resumed.ends_alike()
-    first = said(resumed["worker 2"], "step")[0]
-    assert (first["batch"], first["updates"]) == (
-        manifest["step"] * 2 // 3,
-        manifest["updates"] + 1,
-    )
+    first = said(resumed["worker 1"], "step")[0]
+    assert (first["batch"], first["updates"]) == (manifest["step"], manifest["updates"] + 1)
 
 
 def test_sigterm_on_a_ps_task_ends_a_job_that_has_no_backup(site, tmp_path):

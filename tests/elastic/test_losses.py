@@ -45,8 +45,8 @@ def test_lost_task(site, tmp_path, fault, victim, transport, replica):
         job[victim].signal(fault)
         gate.touch()
     end = job.ends_alike(victim)
-    # The shards of the first epoch stay, and the later ones are cut anew. No step is lost.
-    assert end["updates"] == (3 * 8 if victim == "ps 0" else 8 + 2 * 12)
+    # The NumPy replica cuts its data anew for each epoch. No step is lost.
+    assert end["updates"] == (8 + 2 * 12 if script and victim != "ps 0" else 3 * 8)
     assert updates_of(job["worker 1"]) == list(range(1, end["updates"] + 1))
     assert any(f"kps: {victim} at" in task.output for task in job.tasks.values())
 
@@ -57,7 +57,7 @@ def test_lost_task(site, tmp_path, fault, victim, transport, replica):
     [{}, {"jit_compile": True}, {"run_eagerly": True}, {"steps_per_execution": 3}],
     ids=["graph", "xla", "eager", "several steps"],
 )
-def test_result_is_that_of_one_process_on_the_batches_that_took_part(site, tmp_path, compiled):
+def test_result_is_that_of_one_process_on_the_joined_batches(site, tmp_path, compiled):
     own = {"worker 0": {"step": {3: KILL}}}
     Job(
         site, 3, 2, options={"compile": compiled}, own=own, script=["fit_and_keep_state", tmp_path]
@@ -67,9 +67,7 @@ def test_result_is_that_of_one_process_on_the_batches_that_took_part(site, tmp_p
     model = models.mlp(0, features=4)
     model.compile(keras.optimizers.Adam(0.01, global_clipnorm=0.1), "mse")
     x, y = rows()
-    thirds, halves = (np.arange(ROWS).reshape(-1, n) for n in (3, 2))
-    joined = [*(thirds[i : i + 5] for i in (0, 5, 10)), thirds[15:, 1:]]
-    for batch in map(np.ravel, joined + [halves[i : i + 5] for i in range(0, 24, 5)]):
+    for batch in [slice(first, first + 15) for first in range(0, ROWS, 15)] * 2:
         model.train_on_batch(x[batch], y[batch])
     models.assert_close(np.load(tmp_path / "state0.npz").values(), models.state(model))
 
@@ -78,7 +76,7 @@ def test_result_is_that_of_one_process_on_the_batches_that_took_part(site, tmp_p
 def test_rank_zero_lost_between_steps(site, hook):
     own = {"worker 0": {hook: {24 if hook == "train_end" else 8: KILL}}}
     job = Job(site, 3, 2, options={"validation": {}}, own=own)
-    assert job.ends_alike("worker 0")["updates"] == (24 if hook == "train_end" else 32)
+    assert job.ends_alike("worker 0")["updates"] == 24
     losses = [[epoch["loss"] for epoch in said(job[f"worker {i}"], "epoch")] for i in (1, 2)]
     assert losses[0] == losses[1] and len(losses[0]) == 3
 

@@ -78,11 +78,6 @@ def test_every_full_epoch_covers_each_example_once(site, endless, kind):
     job.ends_alike()
 
 
-def test_data_that_cannot_follow_the_membership_is_refused_or_reported(site):
-    job = Job(site, 2, 1, own={"worker 1": {"step": {1: KILL}}}, script=["fixed_shards"])
-    assert job["worker 0"].succeeds().count("cannot be divided among them anew") == 1
-
-
 def test_checkpoints_go_on_with_their_best_value_when_rank_zero_is_lost(site, tmp_path):
     # One in mid-epoch, one just before it would save the best model, and one after that.
     faults = [{"step": {2: KILL}}, {"epoch_end": {4: KILL}}, {"step": {5: KILL}}]

@@ -60,7 +60,7 @@ class Model:
         statistic: The mean of this worker's last batch, as batch normalisation would keep.
     """
 
-    backend, steps_per_call, first_epoch, merges_metrics, deal = backend, 1, None, False, None
+    backend, steps_per_call, first_epoch, deal, shards = backend, 1, None, None, None
 
     def __init__(self, start=0.0, features=FEATURES, options=None, **choices):
         self.kernel = Variable("kernel", np.full(features, start))
@@ -82,8 +82,7 @@ class Model:
     def build(self):
         return ([str(self._data[:1])],)
 
-    def epoch(self, number, done, after_skipping):
-        after_skipping()
+    def epoch(self, number, done):
         numbers = () if done is None else range(done, len(self._data))
         return contextlib.nullcontext(Call(i, i, iter([self._data[i]])) for i in numbers)
 

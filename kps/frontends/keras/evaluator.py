@@ -5,7 +5,6 @@ from typing import Any
 
 from kps.frontends.keras import internals, metrics, step
 from kps.frontends.keras.backends import native
-from kps.frontends.keras.feed import Feed
 from kps.frontends.keras.run import Run
 from kps.frontends.keras.trainer import copies_of
 from kps.ops.checkers import checked_by_caller
@@ -20,11 +19,10 @@ class KerasEvaluator:
 
     deals = False
 
-    def __init__(self, run: Run, feed: Feed) -> None:
+    def __init__(self, run: Run, feed: Any) -> None:
         self._run, self._feed, self._model, self._replica = run, feed, run.model, run.replica
         self._job, self._batches = session.current(), 0
-        self.epoch, self.reset_metrics = feed.epoch, run.model.reset_metrics
-        feed.follow_membership()
+        self.epoch = feed.epoch
         native.set_training(self._model, False)
         self._model.make_test_function()
         self._model.stop_evaluating = False
@@ -32,6 +30,14 @@ class KerasEvaluator:
     @property
     def stop(self) -> bool:
         return bool(self._model.stop_evaluating)
+
+    @property
+    def is_stale(self) -> bool:
+        return bool(self._feed.is_stale)
+
+    def reset_metrics(self) -> None:
+        self._model.reset_metrics()
+        self._batches = 0
 
     def build(self) -> None:
         self._model.make_test_function()
@@ -55,8 +61,9 @@ class KerasEvaluator:
         return internals.results_of(self._model, logs)
 
     def merged_results(self, logs: Logs) -> Logs | None:
-        if not self._run.merges_metrics or self._job.alone:
+        if self._job.alone:
             return None
+        self._feed.compare(is_whole=not self.stop)
         own, log = self.results(logs) if self._batches else {}, step.log(self._model.test_function)
         return metrics.merge(self._replica, log, own, self._batches)
 

@@ -4,14 +4,14 @@
 """
 
 import contextlib
-import functools
 import inspect
 import warnings
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import keras
 
-from kps.dealing import setting
+from kps.dealing import chance, setting
 from kps.frontends import hooks
 from kps.frontends.keras import internals, missing_weights
 from kps.frontends.keras.callback_state import read_batch_logs
@@ -19,19 +19,24 @@ from kps.frontends.keras.dealt.feed import DealtFeed
 from kps.frontends.keras.dealt.trainer import DealtEvaluator, DealtTrainer
 from kps.frontends.keras.evaluator import KerasEvaluator
 from kps.frontends.keras.feed import Feed
+from kps.frontends.keras.logical.feed import ShardFeed, TrainingFeed
+from kps.frontends.keras.logical.trainer import ShardTrainer
 from kps.frontends.keras.optimizer import refuse_local_mode
 from kps.frontends.keras.replica import replica_of
 from kps.frontends.keras.run import Run, loop_callbacks
 from kps.frontends.keras.trainer import KerasTrainer, refuse_misfits
+from kps.frontends.optional import is_loader
 from kps.replica.interface import Logs
 from kps.runtime import session
 from kps.training import abandoning, loop
 from kps.training.protocol import FitProtocol
 
+_TRAINERS = {Feed: KerasTrainer, TrainingFeed: ShardTrainer, DealtFeed: DealtTrainer}
+
 
 def fit(plain: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     found = loop_callbacks(arguments("fit", model, args, kwargs).get("callbacks"))
-    acts_alone = any(each.acts_alone for each in found) and session.role() == "worker"
+    acts_alone = any(each.resumes for each in found) and session.role() == "worker"
     acts_alone |= bool(found and setting.for_this_call())
     if model.compiled and ((found and session.has_peers()) or acts_alone):
         with abandoning.elsewhere(), missing_weights.readable(replica_of(model)):
@@ -49,11 +54,9 @@ def evaluate(plain: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     elif (
         (session.has_peers() or setting.for_this_call())
         and model.compiled
-        and (found := loop_callbacks(given.get("callbacks")))
+        and loop_callbacks(given.get("callbacks"))
     ):
-        with abandoning.elsewhere(), contextlib.ExitStack() as stack:
-            if any(each.merges_metrics for each in found):
-                stack.enter_context(missing_weights.readable(replica_of(model)))
+        with abandoning.elsewhere(), missing_weights.readable(replica_of(model)):
             logs = _evaluate(model, *args, **kwargs)
     else:
         return plain(model, *args, **kwargs)
@@ -85,39 +88,55 @@ def _fit(
     validation_batch_size: int | None = None,
     validation_freq: Any = 1,
 ) -> Any:
-    epochs = _limited(epochs)
-    data = x, y, sample_weight
-    if validation_split and validation_data is None:
-        data, validation_data = internals.split_validation(data, validation_split)
+    epochs, job = _limited(epochs), session.current()
+    resumes = job.replay or any(each.resumes for each in loop_callbacks(callbacks))
+    kind: Any = DealtFeed if setting.for_this_call() else TrainingFeed if resumes else Feed
+    data, options = (x, y, sample_weight), {"shuffle": shuffle, "class_weight": class_weight}
+    checks: dict[str, Any] = {"listens": read_batch_logs(callbacks)} if kind is DealtFeed else {}
     if validation_data is not None:
         validation_data = keras.utils.unpack_x_y_sample_weight(validation_data)
-    feed: Any
-    options = {"shuffle": shuffle, "class_weight": class_weight}
-    if deals := setting.for_this_call():
-        # A script that calls fit once for each epoch gets a new order each time.
-        salt, listens = (
-            0 if initial_epoch else replica_of(model).updates(),
-            read_batch_logs(callbacks),
-        )
-        options |= {"epoch": initial_epoch, "salt": salt, "listens": listens}
-    feed = (DealtFeed if deals else Feed)(model, data, batch_size, steps_per_epoch, **options)
+    if validation_split and validation_data is None and kind is TrainingFeed:
+        options["pick"], checks["pick"] = (_side(validation_split, i) for i in (0, 1))
+        validation_data = data
+    elif validation_split and validation_data is None:
+        data, validation_data = internals.split_validation(data, validation_split)
+    # A script that calls fit once for each epoch gets a new order each time.
+    salt = 0 if initial_epoch else replica_of(model).updates()
+    if kind is not Feed:
+        options = checks | options | {"epoch": initial_epoch, "salt": salt}
+    feed = kind(model, data, batch_size, steps_per_epoch, **options)
     feed.rewind()
     run = Run(model, _listed(callbacks, model, feed, verbose, epochs, add_history=True), True)
     size, due = validation_batch_size or batch_size, _Due(validation_freq, initial_epoch)
     validation = _Validation(run, validation_data, size, validation_steps, due)
+    if validation_data is not None:  # Now, where a newcomer passes too.
+        validation.prepare(ShardFeed if kind is TrainingFeed else kind, checks)
+    if kind is TrainingFeed:
+        feed.validation = validation.feed
     model.stop_training = False
     model.make_train_function()
-    with run.configured():
+    with run.configured(), _drawing_apart(feed, salt + initial_epoch):
         if session.has_peers():
             refuse_misfits(model, run.hooks.callbacks)
         run.spread_layers(feed)
-        trainer = (DealtTrainer if deals else KerasTrainer)(run, feed, validation.after_epoch)
+        trainer = _TRAINERS[kind](run, feed, validation.after_epoch)
         run.protocol = FitProtocol(run.replica, run.callbacks, trainer, run.root, run.backup)
         loop.fit(trainer, run.hooks, run.protocol, range(initial_epoch, epochs))
-    if deals:  # A newcomer may have missed epochs, and the script may use its data again.
-        feed.walk.catch_up(done := max(model.history.epoch, default=-1) + 1)
-        validation.catch_up(done)
+    # A newcomer may have missed epochs, and the script may use its data again.
+    feed.catch_up(done := max(model.history.epoch, default=-1) + 1)
+    validation.catch_up(done)
     return model.history
+
+
+def _side(fraction: float, side: int) -> Any:
+    return lambda data: internals.split_validation(data, fraction)[side]
+
+
+def _drawing_apart(feed: Any, salt: int) -> contextlib.AbstractContextManager[None]:
+    """Gives each worker its own augmentation. The other feeds seed each batch themselves."""
+    is_python = isinstance(feed.x, keras.utils.PyDataset | Iterator) or is_loader(feed.x)
+    parts = isinstance(feed, Feed) and is_python
+    return chance.parted(session.rank(), salt) if parts else contextlib.nullcontext()
 
 
 def _evaluate(
@@ -136,15 +155,15 @@ def _evaluate(
         listens = read_batch_logs(callbacks)
         feed = DealtFeed(model, (x, y, sample_weight), batch_size, steps, listens=listens)
     else:
-        feed = Feed(model, (x, y, sample_weight), batch_size, steps)
+        kind = ShardFeed if session.current().replay else Feed
+        feed = kind(model, (x, y, sample_weight), batch_size, steps)
     feed.rewind()
     run = Run(model, _listed(callbacks, model, feed, verbose, 1, add_history=False), False)
     with run.configured():
         run.spread_layers(feed)
         evaluator = DealtEvaluator(run, feed).begin(0) if deals else KerasEvaluator(run, feed)
         logs = loop.evaluate(evaluator, run.hooks, run.replica, run.root)
-    if deals:
-        feed.walk.catch_up(1)
+    feed.catch_up(1)
     return logs
 
 
@@ -171,11 +190,12 @@ class _Validation:
     ) -> None:
         self._run, self._data, self._due = run, data, due
         self._batch_size, self._steps, self._number = batch_size, steps, 0
-        self._dealt: DealtFeed | None = None
-        if data is not None and setting.for_this_call():  # Now, where a newcomer passes too.
-            listens = read_batch_logs(run.hooks)
-            self._dealt = DealtFeed(run.model, data, batch_size, steps, listens=listens)
-            self._evaluator = DealtEvaluator(run, self._dealt)
+        self.feed: Any = None
+
+    def prepare(self, kind: Any, options: dict[str, Any]) -> None:
+        self.feed = kind(self._run.model, self._data, self._batch_size, self._steps, **options)
+        if kind is DealtFeed:
+            self._evaluator = DealtEvaluator(self._run, self.feed)
 
     def after_epoch(self, epoch: int) -> Logs:
         model, callbacks = self._run.model, self._run.hooks
@@ -195,20 +215,16 @@ class _Validation:
         return {f"val_{name}": value for name, value in logs.items()}
 
     def run(self) -> Logs:
-        run = self._run
-        (self._dealt or self._feed).rewind()
-        evaluator = (
-            self._evaluator.begin(self._number) if self._dealt else KerasEvaluator(run, self._feed)
-        )
+        run, feed = self._run, self.feed
+        feed.rewind()
+        feed.number = self._number
+        deals = isinstance(feed, DealtFeed)
+        evaluator = self._evaluator.begin(self._number) if deals else KerasEvaluator(run, feed)
         return loop.validate(evaluator, run.hooks, run.protocol)
 
     def catch_up(self, epochs_done: int) -> None:
-        if self._dealt:
-            self._dealt.walk.catch_up(self._due.count(epochs_done))
-
-    @functools.cached_property
-    def _feed(self) -> Feed:
-        return Feed(self._run.model, self._data, self._batch_size, self._steps)
+        if self.feed:
+            self.feed.catch_up(self._due.count(epochs_done))
 
 
 def arguments(method: str, model: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,6 @@ from kps.frontends import hooks
 from kps.frontends.keras import internals, spreading, step
 from kps.frontends.keras.backends import native
 from kps.frontends.keras.callback_state import KerasCallbacks
-from kps.frontends.keras.feed import Feed
 from kps.frontends.keras.optimizer import refuse_legacy
 from kps.frontends.keras.replica import replica_of
 from kps.runtime import session
@@ -23,12 +22,11 @@ class LoopCallback(keras.callbacks.Callback):
 
     Attributes:
         run: The present call, or None if Keras or a loop of the script's own is calling the hooks.
-        acts_alone: Whether it needs kps's loop in a job of one too.
-        merges_metrics: Whether it asks for logs that cover all workers' data.
+        resumes: Whether `fit` may begin from a checkpoint. A job of one then needs kps's loop too.
     """
 
     run: "Run | None" = None
-    acts_alone = merges_metrics = False
+    resumes = False
 
     def set_model(self, model: Any) -> None:
         refuse_legacy(model)
@@ -54,7 +52,6 @@ class Run:
     Attributes:
         hooks: Keras's `CallbackList`.
         root: The rank whose state the workers start from.
-        merges_metrics: Whether logs are to cover all workers' data.
         protocol: Only in `fit`.
     """
 
@@ -63,7 +60,7 @@ class Run:
     def __init__(self, model: Any, callback_list: Any, trains: bool) -> None:
         self.model, self.replica, self.trains = model, replica_of(model), trains
         self.hooks, self.callbacks = callback_list, KerasCallbacks(callback_list)
-        self.root, self.merges_metrics = 0, False
+        self.root = 0
         self.backup: Backup | None = None
         self._has_unbuilt_layers = False
 
@@ -74,7 +71,6 @@ class Run:
         with contextlib.ExitStack() as stack:
             for callback in loop_callbacks(self.hooks):
                 stack.enter_context(hooks.replaced(callback, "run", self))
-                self.merges_metrics |= callback.merges_metrics
                 callback.configure(self)
             stack.enter_context(session.current().explaining(*native.ERRORS))
             yield
@@ -94,7 +90,7 @@ class Run:
         native.build(self.model, traced, self.replica.optimizers(), batch_or_spec)
         self._spread_new_layers()
 
-    def build_from_first_batch(self, feed: Feed) -> Any:
+    def build_from_first_batch(self, feed: Any) -> Any:
         """Returns that batch, or None if this worker has none."""
         if (batch := feed.peek()) is None:
             self.build(feed.spec)

@@ -22,6 +22,16 @@ def kind_of(step: Any) -> str:
     return type(step).__name__.strip("_").removesuffix("Dataset")
 
 
+def seeds_of(step: Any) -> tuple[int, int]:
+    """Returns a random step's global seed and its own. Both are 0 if it has none."""
+    return int(step._seed), int(step._seed2)
+
+
+def seeds_in(dataset: Any) -> list[tuple[int, int]]:
+    kinds = ("Shuffle", "ShuffleAndRepeat", "Random")
+    return [seeds_of(step) for step in steps_of(dataset) if kind_of(step) in kinds]
+
+
 def reshuffles_while_read(dataset: Any) -> bool:
     """Returns whether a later pass's order may depend on how much of this one is read."""
     inputs = dataset._inputs()
@@ -30,10 +40,14 @@ def reshuffles_while_read(dataset: Any) -> bool:
     return (is_shuffled and reopens) or any(map(reshuffles_while_read, inputs))
 
 
-def source_fingerprints(dataset: Any) -> list[str]:
-    """Of the arrays that the dataset slices. Of paths, only the file names count."""
+def source_arrays(dataset: Any) -> list[Any]:
+    """Returns the arrays that the dataset slices. Of paths, only the file names count."""
     slices = (step for step in steps_of(dataset) if kind_of(step) == "TensorSlice")
-    return fingerprints([_without_folders(array) for step in slices for array in _arrays_of(step)])
+    return [_without_folders(array) for step in slices for array in _arrays_of(step)]
+
+
+def source_fingerprints(dataset: Any) -> list[str]:
+    return fingerprints(source_arrays(dataset))
 
 
 def _arrays_of(step: Any) -> list[Any]:

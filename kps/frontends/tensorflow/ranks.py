@@ -14,11 +14,11 @@ def when_run(what: str) -> Any:
     job = session.current()
     if not job.replay:
         return tf.constant(getattr(job, what), tf.int64)
-    return variable(job)[("rank", "size").index(what)]
+    return _variable(job)[("rank", "size").index(what)]
 
 
 @functools.lru_cache(maxsize=1)
-def variable(job: Job) -> Any:
+def _variable(job: Job) -> Any:
     """It holds both."""
     with tf.init_scope(), tf.device("CPU"):
         both = tf.Variable([job.rank, job.size], dtype=tf.int64, trainable=False)

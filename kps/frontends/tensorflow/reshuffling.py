@@ -9,8 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorflow.python.data.util import structure
+from tensorflow.python.eager import context
 
 from kps.errors import ConfigError
+from kps.frontends import hooks
 from kps.frontends.tensorflow import datasets
 
 
@@ -24,13 +26,13 @@ def cut_first(dataset: Any, cut: Callable[[Any], Any]) -> Any:
     if not is_reshuffled(dataset):
         return cut(dataset)
     kind = datasets.kind_of(dataset)
-    if kind not in _STEPS or (kind == "Cache" and dataset._filename != ""):
+    if kind not in STEPS or (kind == "Cache" and dataset._filename != ""):
         raise ConfigError(
             f"This dataset is shuffled anew in each pass, and then has a {kind} step. Its shards "
             "would overlap once one worker had looked at a batch.\n  Shard first and shuffle "
             "after, as in kps.shard(dataset).shuffle(n), or pass reshuffle_each_iteration=False."
         )
-    return _STEPS[kind](dataset, cut_first(dataset._input_dataset, cut))
+    return STEPS[kind](dataset, cut_first(dataset._input_dataset, cut))
 
 
 def _traced(wrapper: Any) -> Callable[..., Any]:
@@ -49,13 +51,13 @@ def _calls(step: Any) -> Any:
     return getattr(step, "_num_parallel_calls", None)
 
 
-def _batch(step: Any, source: Any) -> Any:
-    return source.batch(step._batch_size, step._drop_remainder, _calls(step))
+def _batch(step: Any, source: Any, size: int = 0) -> Any:
+    return source.batch(size or step._batch_size, step._drop_remainder, _calls(step))
 
 
-def _padded_batch(step: Any, source: Any) -> Any:
+def _padded_batch(step: Any, source: Any, size: int = 0) -> Any:
     padding = step._padded_shapes, step._padding_values
-    return source.padded_batch(step._batch_size, *padding, step._drop_remainder)
+    return source.padded_batch(size or step._batch_size, *padding, step._drop_remainder)
 
 
 def _map(step: Any, source: Any) -> Any:
@@ -67,13 +69,15 @@ def _interleave(step: Any, source: Any) -> Any:
     return source.interleave(_traced(step._map_func), *lengths, _calls(step))
 
 
-def _shuffle(step: Any, source: Any) -> Any:
-    return source.shuffle(step._buffer_size, int(step._seed2), step._reshuffle_each_iteration)
+def shuffle(step: Any, source: Any, seeds: tuple[int, int] | None = None) -> Any:
+    first, second = seeds or datasets.seeds_of(step)
+    with hooks.replaced(context.context(), "_seed", first):  # Setting it would drop all kernels.
+        return source.shuffle(step._buffer_size, second, step._reshuffle_each_iteration)
 
 
 # Steps whose output on all the parts together is their output on the whole, but for its order and
 # how it is batched. Each function makes that step again, on another source.
-_STEPS: dict[str, Callable[[Any, Any], Any]] = {
+STEPS: dict[str, Callable[..., Any]] = {
     "Batch": _batch,
     "Cache": lambda step, source: source.cache(),
     "DenseToRagged": lambda step, source: type(step)(source, datasets.row_splits_dtype(step)),
@@ -89,6 +93,6 @@ _STEPS: dict[str, Callable[[Any, Any], Any]] = {
     "Prefetch": lambda step, source: source.prefetch(step._buffer_size),
     "Repeat": lambda step, source: source.repeat(step._count),
     "Restructured": lambda step, source: type(step)(source, step.element_spec),
-    "Shuffle": _shuffle,
+    "Shuffle": shuffle,
     "Unbatch": lambda step, source: source.unbatch(),
 }

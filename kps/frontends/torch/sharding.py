@@ -6,13 +6,16 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import data as utils
 
 from kps.collectives import objects
 from kps.collectives.identity import ByIdentity
+from kps.dealing import chance, sketches
 from kps.errors import ConfigError
 from kps.frontends import hooks, shards
+from kps.ops.numpy.backend import flatten
 from kps.runtime import session
 
 _OPTIONS = (
@@ -23,6 +26,7 @@ _TWICE = (
     "kps.shard has divided the data among the workers, and {} divides it again, so each epoch "
     "would train on only a part.\n  {}"
 )
+_COMPARED = 16  # Examples.
 _parts: ByIdentity[bool] = ByIdentity()
 
 
@@ -58,17 +62,47 @@ def takes(data: Any) -> bool:
 
 
 def shard(data: Any) -> Any:
-    if session.current().alone:
+    job, is_loader = session.current(), isinstance(data, utils.DataLoader)
+    whole = data.dataset if is_loader else data
+    looks = [] if isinstance(whole, utils.IterableDataset) else [str(identity(whole))]
+    if job.alone:
+        shards.remembered(whole, whole, looks)
         return data
-    is_loader = isinstance(data, utils.DataLoader)
     if is_loader:
         _check_loader(data)
-    dataset = data.dataset if is_loader else data
-    if not isinstance(dataset, utils.IterableDataset) and not session.current().forked:
-        _check_same(dataset)
-    if is_loader and not isinstance(dataset, utils.IterableDataset) and "keras" not in sys.modules:
+    if looks and not job.forked:
+        _check_same(whole)
+    if is_loader and looks and "keras" not in sys.modules:
         _warn_if_uneven(data)
-    return shards.remembered(_of_loader if is_loader else _of_dataset, data)
+    part = _of_dataset(whole, job.rank, job.size)
+    if isinstance(part, _EveryNth):
+        part.first_seed = shards.shared_seed()
+    shards.remembered(part, whole, looks)
+    return _of_loader(data, part) if is_loader else part
+
+
+def origin_of(loader: Any) -> shards.Origin | None:
+    """Returns what its dataset was cut from, if the loader can be made again for another shard."""
+    return shards.origin_of(loader.dataset) if _is_plain(loader) else None
+
+
+def loader_again(loader: Any, index: int, count: int, batch_size: int) -> Any:
+    """Returns it for that shard. It draws its order from the global generator."""
+    origin = origin_of(loader)
+    assert origin
+    part = _of_dataset(origin.whole_of(loader.dataset), index, count)
+    if isinstance(loader.dataset, _EveryNth):
+        part.firsts = loader.dataset.firsts
+    size = batch_size if loader.batch_size else None
+    return _of_loader(loader, part, batch_size=size, generator=None)
+
+
+def seed_of(loader: Any) -> int:
+    return int((loader.generator or torch.default_generator).initial_seed())
+
+
+def is_stream(loader: Any) -> bool:
+    return isinstance(loader.dataset, utils.IterableDataset)
 
 
 def is_in_order(loader: Any) -> bool:
@@ -129,21 +163,20 @@ def _warn_if_uneven(loader: Any) -> None:
         )
 
 
-def _of_loader(loader: Any) -> Any:
-    part = _of_dataset(loader.dataset)
-    return _like(loader, part, type(loader.sampler) is utils.RandomSampler and len(part) > 0)
+def _of_loader(loader: Any, part: Any, **changes: Any) -> Any:
+    shuffles = type(loader.sampler) is utils.RandomSampler and len(part) > 0
+    return _like(loader, part, shuffles, **changes)
 
 
-def _like(loader: Any, dataset: Any, shuffles: bool) -> Any:
+def _like(loader: Any, dataset: Any, shuffles: bool, **changes: Any) -> Any:
     options = {name: getattr(loader, name) for name in _OPTIONS.split()}
-    return utils.DataLoader(dataset, shuffle=shuffles, **options)
+    return utils.DataLoader(dataset, shuffle=shuffles, **options | changes)
 
 
-def _of_dataset(dataset: Any) -> Any:
-    rank, size = session.rank(), session.size()
+def _of_dataset(dataset: Any, index: int, count: int) -> Any:
     if isinstance(dataset, utils.IterableDataset):
-        return _EveryNth(dataset, rank, size)
-    _parts.setdefault(part := utils.Subset(dataset, range(rank, len(dataset), size)), True)
+        return _EveryNth(dataset, index, count)
+    _parts.setdefault(part := utils.Subset(dataset, range(index, len(dataset), count)), True)
     return part
 
 
@@ -157,11 +190,56 @@ def _check_same(dataset: Any) -> None:
                 "with the same seed everywhere. Data that is already this worker's own needs no "
                 "kps.shard."
             )
+    rows = range(0, own[0], own[0] // _COMPARED + 1)
+    shards.check_examples(lambda: [a for i in rows for a in _arrays_in(dataset[i])], "examples")
 
 
-class _EveryNth(utils.IterableDataset):
-    def __init__(self, whole: Any, rank: int, size: int) -> None:
-        self._whole, self._rank, self._size = whole, rank, size
+def _arrays_in(example: Any) -> list[Any]:
+    """Leaves out objects that have no numbers or text to compare."""
+    leaves = flatten(example)[0]  # An image of PIL's has bands.
+    plain = (x for x in leaves if np.isscalar(x) or hasattr(x, "dtype") or hasattr(x, "getbands"))
+    return [
+        x if torch.is_tensor(x) else np.asarray(x)
+        for x in plain
+        if not getattr(x, "is_sparse", False)
+    ]
+
+
+class _EveryNth(utils.IterableDataset, shards.SelfShuffling):
+    """Under Keras, the stream is read with the same global generators on all workers.
+
+    Attributes:
+        firsts: For each array of an example, a checksum over the first ones of the latest pass.
+    """
+
+    first_seed = 0
+
+    def __init__(self, whole: Any, index: int, count: int) -> None:
+        self._whole, self._index, self._count = whole, index, count
+        # A loader's processes read the one and write the other.
+        self._pass, self.firsts = (
+            torch.zeros(n, dtype=torch.int64).share_memory_() for n in (1, 8)
+        )
+
+    def begin_pass(self) -> None:
+        self._pass += 1
+
+    def looks(self) -> list[str]:
+        return [str(each or "") for each in self.firsts.tolist()] if self.firsts.any() else []
 
     def __iter__(self) -> Iterator[Any]:
-        return itertools.islice(self._whole, self._rank, None, self._size)
+        process = getattr(utils.get_worker_info(), "id", 0)
+        own = itertools.islice(self._all(notes=not process), self._index, None, self._count)
+        number = int(self._pass)
+        return chance.apart(own, self.first_seed, number, process) if number else own
+
+    def _all(self, notes: bool) -> Iterator[Any]:
+        stream, firsts = iter(self._whole), []
+        for example in itertools.islice(stream, _COMPARED if notes else 0):
+            firsts.append(sketches.of(_arrays_in(example))[:, sketches.VALUE].round(3).tolist())
+            yield example
+        if notes:
+            self.firsts.zero_()
+            for i, column in zip(range(len(self.firsts)), zip(*firsts, strict=False), strict=False):
+                self.firsts[i] = hash(column) if len(set(column)) > 1 else 0
+        yield from stream

@@ -56,6 +56,12 @@ class Asynchronous(Strategy):
         for group in self._buckets.values():
             self._exchange(Op.PULL, [group], [self._values(group)])
 
+    def catch_up(self) -> None:
+        """Takes them in mid-epoch, by an update that changes nothing."""
+        for group in self._buckets.values():
+            values = self._values(group)
+            self._exchange(Op.UPDATE, [group], [[*values, *(each - each for each in values)]])
+
     def _values(self, group: Bucket) -> list[Tensor]:
         return [self.backend.cast(variable, self._dtype_of(variable)) for variable in group]
 
@@ -87,6 +93,10 @@ class AsynchronousMode(Mode):
 
     def __init__(self, strategies: list[Asynchronous]) -> None:
         self._strategies = strategies
+
+    def catch_up(self) -> None:
+        for strategy in self._strategies:
+            strategy.catch_up()
 
     def pull(self) -> None:
         for strategy in self._strategies:

@@ -94,8 +94,6 @@ class Native(Protocol):
     def spec_of(self, source: Any, x: Any) -> Any:
         """Fits every batch of every shard. None where steps need no trace in advance."""
 
-    def traced(self, model: Any, step: StepFunction, spec: Any) -> StepFunction: ...
-
     def build(self, model: Any, step: StepFunction, optimizers: list[Any], batch: Any) -> None:
         """Creates the variables that a step would, without running it. `batch` may be a spec."""
 

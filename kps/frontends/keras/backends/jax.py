@@ -30,7 +30,6 @@ from kps.frontends.keras.backends.shaped import (  # noqa: F401
     signature,
     size,
     spec_of,
-    traced,
     watch_build,
 )
 from kps.ops.jax import backend as _backend

@@ -30,10 +30,6 @@ def spec_of(source: Any, x: Any) -> None:
     return None
 
 
-def traced(model: Any, step: Any, spec: Any) -> Any:
-    return step
-
-
 def build(*_: Any) -> None:
     pass
 

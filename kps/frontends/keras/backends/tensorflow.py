@@ -124,13 +124,6 @@ def spec_of(source: Any, x: Any) -> Any:
     return spec if isinstance(x, tf.data.Dataset) else tf.nest.map_structure(of_any_length, spec)
 
 
-def traced(model: Any, step: Any, spec: Any) -> Any:
-    if not model.run_eagerly:
-        step = tf.function(step, [spec], autograph=False)
-        step.get_concrete_function()
-    return step
-
-
 def build(model: Any, step: Any, optimizers: list[Any], batch: Any) -> None:
     optional = (tf.experimental.Optional, tf.OptionalSpec)
     batch = tf.nest.map_structure(lambda x: None if isinstance(x, optional) else x, batch)

@@ -21,7 +21,6 @@ from kps.frontends.keras.backends.shaped import (  # noqa: F401
     signature,
     size,
     spec_of,
-    traced,
     watch_build,
 )
 from kps.frontends.torch import early, pending, recording

@@ -3,10 +3,9 @@
 import itertools
 import types
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 
 from kps.collectives import objects
@@ -23,6 +22,11 @@ from kps.runtime import encoding, session
 _OTHER_DATA = (
     "The checkpoint is from the middle of an epoch on other data, or on another split or order of "
     "it, so going on would miss some examples and repeat others.\n  %s"
+)
+_OTHER_SPLIT = (
+    "The checkpoint is of other data, or of another random split of it, so its model may have been "
+    "trained on what is now kept for testing.\n  To draw the same split, or to go on with data that "
+    "you have changed on purpose, %s"
 )
 
 
@@ -74,19 +78,16 @@ class DealtFeed:
         class_weight: Any = None,
     ) -> None:
         self._model, self.x, self._job = model, data[0], session.current()
-        self.wanted: Callable[[int], tuple[int, int]] = lambda rows: (0, rows)
-        most = getattr(keras.config, "max_steps_per_epoch", int)()
-        self._steps = min(filter(None, (steps, most)), default=None)
-        with warnings.catch_warnings():  # Keras would say that it ignores the default of shuffle.
-            warnings.filterwarnings("ignore", "`shuffle=True`")
-            self._source = sources.source_of(
-                dict(zip(("x", "y", "sample_weight"), data, strict=True)),
-                lambda rows: self.wanted(rows),
-                batch_size=batch_size,
-                steps_per_epoch=self._steps,
-                shuffle=shuffle,
-                class_weight=class_weight,
-            )
+        self.wanted: sources.Share = sources.all_rows
+        self._steps = sources.limited(steps)
+        self._source = sources.source_of(
+            data,
+            lambda rows: self.wanted(rows),
+            batch_size=batch_size,
+            steps_per_epoch=self._steps,
+            shuffle=shuffle,
+            class_weight=class_weight,
+        )
         # NumPy's state follows from the script's seed, and reading it draws nothing.
         own = chance.derived(encoding.digest(np.random.get_state()), salt)
         seed = objects.survey("the seed of the data's order", own)[0]
@@ -133,6 +134,9 @@ class DealtFeed:
                 f"The data has ended after {number} of {self._steps} steps.", stacklevel=2
             )
 
+    def catch_up(self, epochs_done: int) -> None:
+        self.walk.catch_up(epochs_done)
+
     def order(self) -> dict[str, Any]:
         """Returns what a checkpoint or a newcomer needs to go on with the same batches, as JSON."""
         own, seed = self._own, self._job.dealing.seed
@@ -144,17 +148,31 @@ class DealtFeed:
             "looks": looks.tolist(),
         }
 
+    def take(self, order: dict[str, Any]) -> None:
+        self.walk.seed = order["seed"]
+
     def resume(self, order: dict[str, Any], is_mid_epoch: bool) -> None:
-        """Takes a checkpoint's `order`. One from the end of an epoch fits any data."""
+        """Takes a checkpoint's `order`. One from the end of an epoch fits data of any other size."""
+        if "job_seed" not in order:
+            if is_mid_epoch:
+                fix = "Finish that epoch with kps.shard, as it began, or use another backup_dir."
+                raise self._job.fail(ConfigError(_OTHER_DATA % fix))
+            return
         own = self.order()
         ours, theirs = (np.array(each["looks"]).reshape(-1, 3) for each in (own, order))
         is_alike = own["sizes"] == order["sizes"] and ours.shape == theirs.shape
-        if is_mid_epoch and not (is_alike and not sketches.differing(ours, theirs).any()):
-            fix = "Pass the same data, batch_size and steps_per_epoch, or use another backup_dir."
-            if order["job_seed"] != own["job_seed"]:
-                fix += f" If the script has no seed, start it with KPS_SEED={order['job_seed']}."
-            raise self._job.fail(ConfigError(_OTHER_DATA % fix))
-        self.walk.seed = order["seed"]
+        if not is_alike or sketches.differing(ours, theirs).any():
+            again = f"start it with KPS_SEED={order['job_seed']}."
+            is_reseeded = order["job_seed"] != own["job_seed"]
+            if is_mid_epoch:
+                fix = (
+                    "Pass the same data, batch_size and steps_per_epoch, or use another backup_dir."
+                )
+                fix += f" If the script has no seed, {again}" * is_reseeded
+                raise self._job.fail(ConfigError(_OTHER_DATA % fix))
+            if is_alike and is_reseeded:
+                raise self._job.fail(ConfigError(_OTHER_SPLIT % again))
+        self.take(order)
 
     def _describe(self, listens: bool) -> _Description:
         source, first = self._source, self.first

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,10 +10,9 @@ from torch.utils import data as utils
 
 from kps.dealing import chance, sketches
 from kps.dealing.walk import Batch
-from kps.frontends.keras.dealt.sources import Input, Stream, leaves_of, whole
+from kps.frontends.keras.dealt.sources import Input, Share, Stream, leaves_of, whole
 
 _OPTIONS = "num_workers pin_memory timeout worker_init_fn multiprocessing_context prefetch_factor"
-Share = Callable[[int], tuple[int, int]]
 
 
 def source_of(loader: Any, share: Share) -> Input:

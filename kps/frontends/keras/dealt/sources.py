@@ -3,7 +3,8 @@
 import functools
 import math
 import types
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -17,6 +18,7 @@ from kps.frontends.optional import is_grain, is_tf, tf
 from kps.frontends.tensorflow import datasets, iterators
 
 _SAMPLED_ROWS, _SAMPLED_BYTES = 1 << 17, 32 << 20
+Share = Callable[[int], tuple[int, int]]
 
 
 class Input(Source):
@@ -31,19 +33,22 @@ class Input(Source):
         return [False] * len(leaves_of(first.evidence))
 
 
-def source_of(data: dict[str, Any], share: Any, **options: Any) -> Input:
+def all_rows(rows: int) -> tuple[int, int]:
+    return 0, rows
+
+
+def source_of(data: Any, share: Share, **options: Any) -> Input:
     """Chooses the source for the arguments of `fit`.
 
     Args:
         data: The arguments `x`, `y` and `sample_weight`.
-        share: Tells which rows of a batch of so many this worker expects to be dealt.
+        share: Tells which rows of a batch of so many this worker expects to need.
     """
-    x = data["x"]
-    is_alone = data["y"] is None and data["sample_weight"] is None and not options["class_weight"]
+    x = data[0]
+    is_alone = data[1] is None and data[2] is None and not options["class_weight"]
     if isinstance(x, types.GeneratorType) and is_alone:  # Keras's adapter would read some of it.
         return Stream(x, must_be_read=True)
-    with chance.kept():
-        adapter = internals.adapter_for(**data, **options)
+    adapter = _adapter_for(data, options)
     if isinstance(adapter, internals.ArrayAdapter):
         return _Arrays(adapter, options["shuffle"])
     if isinstance(x, keras.utils.PyDataset):
@@ -55,6 +60,31 @@ def source_of(data: dict[str, Any], share: Any, **options: Any) -> Input:
     from kps.frontends.keras.dealt import loaders  # Keras takes no other kind.
 
     return loaders.source_of(x, share)
+
+
+def dataset_of(data: Any, **options: Any) -> Any:
+    """Returns a `tf.data.Dataset` with the steps that Keras adds to it."""
+    return internals.tf_batches(_adapter_for(data, options))()
+
+
+def length_of(dataset: Any) -> int | None:
+    count = int(dataset.cardinality())
+    return {tf.data.INFINITE_CARDINALITY: ENDLESS, tf.data.UNKNOWN_CARDINALITY: None}.get(
+        count, count
+    )
+
+
+def limited(steps: int | None) -> int | None:
+    """Applies Keras's limit for debugging runs, in the versions that have one."""
+    return min(
+        filter(None, (steps, getattr(keras.config, "max_steps_per_epoch", int)())), default=None
+    )
+
+
+def _adapter_for(data: Any, options: dict[str, Any]) -> Any:
+    with chance.kept(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "`shuffle=True`")  # That is only its default.
+        return internals.adapter_for(x=data[0], y=data[1], sample_weight=data[2], **options)
 
 
 def leaves_of(nest: Any) -> list[Any]:
@@ -83,7 +113,7 @@ def _with_shape(leaf: Any) -> Any:
 
 
 class _Arrays(Input):
-    is_indexed = True
+    is_indexed, has_memory = True, False
 
     def __init__(self, adapter: Any, shuffle: Any) -> None:
         self._given = internals.array_inputs(adapter)
@@ -146,7 +176,7 @@ class _Ordered(keras.utils.PyDataset):
 
 
 class _PyDataset(Input):
-    is_indexed = True
+    is_indexed, has_memory = True, False
 
     def __init__(self, data: Any, shuffle: Any, class_weight: Any) -> None:
         self._data, self._shuffles, self._class_weight = data, shuffle, class_weight
@@ -196,7 +226,7 @@ class Stream(Input):
 class _Grain(Input):
     """A `MapDataset` of batches, whose random steps have seeds of their own."""
 
-    is_indexed = True
+    is_indexed, has_memory = True, False
 
     def __init__(self, data: Any) -> None:
         self._data, self.length = data, len(data)
@@ -214,9 +244,7 @@ class _Grain(Input):
 class _TfData(Input):
     def __init__(self, dataset: Any) -> None:
         (options := tf.data.Options()).deterministic = True
-        self._dataset, count = dataset.with_options(options), int(dataset.cardinality())
-        self.length = ENDLESS if count == tf.data.INFINITE_CARDINALITY else count
-        self.length = None if count == tf.data.UNKNOWN_CARDINALITY else self.length
+        self._dataset, self.length = dataset.with_options(options), length_of(dataset)
         self.must_be_read = datasets.reshuffles_while_read(dataset)
 
     def open(self, seed: int, start: int) -> Iterator[Batch]:
@@ -224,7 +252,11 @@ class _TfData(Input):
         return (whole(keras.tree.map_structure(_for_slicing, batch)) for batch in iterator)
 
     def evidence(self, first: Batch) -> Any:
-        return [np.array([text]) for text in datasets.source_fingerprints(self._dataset)]
+        texts = [
+            *datasets.source_fingerprints(self._dataset),
+            str(datasets.seeds_in(self._dataset)),
+        ]
+        return [np.array([text]) for text in texts]
 
     def noisy(self, first: Batch) -> list[bool]:
         return [True] * len(leaves_of(first.evidence))  # Its threads draw in any order.

@@ -34,11 +34,11 @@ class DealtTrainer(KerasTrainer):
         self._steps = Steps(run, feed, trains=True)
         self._last: tuple[int, Logs] | None = None  # A batch's number and its logs.
 
-    def prepare(self, may_resume: bool) -> None:
+    def prepare(self) -> None:
         self._run.callbacks.note_start()
         compiled = internals.compiled_metrics(self._model)
         is_new = compiled is not None and not compiled.built
-        super().prepare(may_resume=False)
+        super().prepare()
         # On TensorFlow, Keras builds them in the first step, and so does not reset them before it.
         self._first_values = sync.snapshot(compiled.variables) if is_new else []
 
@@ -46,9 +46,7 @@ class DealtTrainer(KerasTrainer):
         return ()
 
     @contextlib.contextmanager
-    def epoch(
-        self, number: int, done: int | None, after_skipping: Callable[[], None]
-    ) -> Iterator[Iterator[Call]]:
+    def epoch(self, number: int, done: int | None) -> Iterator[Iterator[Call]]:
         self._last = None
         if (number, done) == (self.deal.first_epoch, 0):
             sync.restore(self._first_values)
@@ -107,7 +105,7 @@ class DealtTrainer(KerasTrainer):
 class DealtEvaluator:
     """One is used for all of a fit's validations."""
 
-    deals = True
+    deals, is_stale = True, False
 
     def __init__(self, run: Run, feed: DealtFeed) -> None:
         self._feed, self._model, self._job = feed, run.model, session.current()

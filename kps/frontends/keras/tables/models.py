@@ -15,6 +15,7 @@ from kps.frontends.keras import fit
 from kps.frontends.keras.backends import native
 from kps.frontends.keras.optimizer import innermost
 from kps.frontends.keras.replica import has_plain_step
+from kps.frontends.keras.run import loop_callbacks
 from kps.frontends.keras.tables import inputs, keys, links, rules, updates
 from kps.ops.checkers import checked_by_caller
 from kps.runtime import session
@@ -55,8 +56,7 @@ def _with_data(name: str, plain: Any, model: Any, *args: Any, **kwargs: Any) -> 
     tables.settle()  # On JAX, a call that has failed would fail all later ones.
     # In these, a newcomer gets the other workers' results in place of its own.
     is_merged = name == "evaluate" and (
-        fit.running_validation(given.get("callbacks"))
-        or any(getattr(each, "merges_metrics", False) for each in callbacks)
+        fit.running_validation(given.get("callbacks")) or loop_callbacks(callbacks)
     )
     for table in () if name == "fit" or is_merged else found:
         table.before_read()

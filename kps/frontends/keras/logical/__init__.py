@@ -1,0 +1,1 @@
+"""`fit` on logical shards, which keep their batches through losses and resumes."""

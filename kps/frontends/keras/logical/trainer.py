@@ -1,0 +1,102 @@
+"""The `Trainer` of a `fit` on logical shards, whose steps survive the loss of a worker."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from kps.errors import PeerLostError
+from kps.frontends import guard
+from kps.frontends.keras import internals, local_variables
+from kps.frontends.keras.backends import native
+from kps.frontends.keras.logical.feed import TrainingFeed
+from kps.frontends.keras.optimizer import innermost
+from kps.frontends.keras.replica import has_plain_step
+from kps.frontends.keras.run import Run
+from kps.frontends.keras.trainer import KerasTrainer, copies_of
+from kps.ops.checkers import checked_by_caller
+from kps.replica import sync
+from kps.replica.interface import Call, Logs
+
+
+class ShardTrainer(KerasTrainer):
+    def __init__(self, run: Run, feed: Any, validate: Callable[[int], Logs]) -> None:
+        super().__init__(run, feed, validate)
+        self.shards: TrainingFeed = feed
+        self._failed: tuple[int, sync.Snapshot] | None = None  # A step, and the metrics before it.
+
+    @property
+    def length(self) -> int | None:
+        return self.shards.exact_length
+
+    def prepare(self) -> None:
+        """Creates all variables, since state may be about to be loaded."""
+        super().prepare()
+        self.shards.prepare()
+        self._trace()
+        if not self._job.alone:
+            feature = "BackupAndRestore" if self._run.backup else "KPS_MIN_WORKERS"
+            local_variables.refuse(self._model.weights, feature)
+        self._note_built()
+
+    def refresh(self) -> None:
+        before = self._function
+        super().refresh()
+        if self._is_built and self._function is not before:
+            self._trace()
+
+    @contextlib.contextmanager
+    def epoch(self, number: int, done: int | None) -> Iterator[Iterator[Call]]:
+        if (params := self._callbacks.params or {}).get("steps") != self.shards.length:
+            self._callbacks.set_params(params | {"steps": self.shards.length})
+        self._failed = None
+        native.set_training(self._model, True)
+        yield self.shards.calls(number, done, self._replica.mode())
+        native.set_training(self._model, False)
+
+    def take(self, batches: Iterator[Any]) -> Iterator[Any]:
+        return batches
+
+    def run_one(self, batch: int) -> Logs | None:
+        if not self._job.replay:
+            return super().run_one(self.shards.batch())
+        job, model, logs = self._job, self._model, None
+        job.check()
+        failed, self._failed = self._failed, None
+        if failed and failed[0] == batch:  # Keras's metrics have counted it once already.
+            sync.restore(failed[1])
+            self.restart_logs()
+        before, logged, undo = self._updates(), copies_of(self._metric_state), []
+        if self._needs_undo:
+            undo = logged + sync.snapshot([*model.variables, *self._replica.optimizer_state()])
+        try:
+            with job.explaining(*native.ERRORS), checked_by_caller():
+                logs = self._call(self.shards.batch())
+                job.settle()
+            job.check()
+        except PeerLostError:
+            sync.restore(undo)
+            if self._updates() == before:
+                self._failed = batch, logged
+                raise
+        self._note_steps(1)
+        return logs
+
+    def _call(self, batch: Any) -> Logs:
+        return self._replica.runner.call(self._function, True, iter([batch]))
+
+    def _trace(self) -> None:
+        """Traces the step now, for batches of any length, so that nobody waits for it later."""
+        model, replica = self._model, self._replica
+        guard.supervise(model.weights)
+        try:
+            self._run.build(self.shards.spec, self._call)
+        except (TypeError, ValueError):  # The model may need the number of rows as a constant.
+            self._run.build(self.shards.first, self._call)
+        self._metric_state = replica.metric_state()
+        self._counters = [internals.batches_applied(innermost(o)) for o in replica.optimizers()]
+        # Keras's own step changes nothing that matters before all of its exchanges are done.
+        syncs = any(getattr(layer, "synchronized", False) for layer in replica.layers())
+        self._needs_undo = syncs or replica.aggregated() or not has_plain_step(model)
+
+    def _updates(self) -> list[int]:
+        return [int(counter.numpy()) for counter in self._counters]
