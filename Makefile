@@ -22,7 +22,7 @@ test-all: test build/keras-hub/installed ## Every test on every back end, in eve
 
 # Keras on torch traces nothing, and so is the quickest. It therefore comes before the others.
 test-once: LEDGER = build/ledger.jsonl
-test-once: build/keras-hub/installed $(OTHERS)/installed ## Every test on at least one back end
+test-once: $(OTHERS)/installed ## Every test but the slow ones, on at least one back end
 	rm -f $(LEDGER)
 	$(MAKE) test LEDGER=$(LEDGER)
 	$(OTHERS)/bin/python -m kps build

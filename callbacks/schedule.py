@@ -71,7 +71,8 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):
         ended = self.end_epoch is not None and self._epoch >= self.end_epoch
         if self._epoch < self.start_epoch or ended or (self.staircase and batch > 0):
             return
-        # An epoch grows when workers are lost.
+        longest = replica_of(self.model).history.longest_shard  # A resume may have changed it.
+        self._steps = self.steps_per_epoch or longest or self._steps
         epoch = self._epoch + (0 if self.staircase else min(batch, self._steps - 1) / self._steps)
         optimizer = innermost(self.model.optimizer)
         old, new = float(optimizer.learning_rate.numpy()), self.initial_lr * self._factor(epoch)

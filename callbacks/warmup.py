@@ -3,6 +3,7 @@
 from typing import Any
 
 from kps.callbacks.schedule import LearningRateScheduleCallback
+from kps.frontends.keras.replica import replica_of
 from kps.log import logger
 from kps.runtime import session
 
@@ -46,4 +47,4 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
     def _rise(self, epoch: float) -> float:
         # Counted to the end of the batch, so that the last batch has the full rate.
         done = min(1.0, (epoch + 1 / self._steps) / self.warmup_epochs)
-        return done + (1 - done) / session.size()
+        return done + (1 - done) / (replica_of(self.model).history.shards or session.size())

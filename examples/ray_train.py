@@ -12,16 +12,12 @@ import kps
 
 
 def train() -> None:
-    kps.init()
+    kps.distribute()
     x, y = load_digits(return_X_y=True)
     model = keras.Sequential([keras.layers.Dense(64, "relu"), keras.layers.Dense(10, "softmax")])
-    optimizer = kps.DistributedOptimizer(keras.optimizers.Adam(0.01))
+    optimizer = keras.optimizers.Adam(0.01)
     model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
-    callbacks = [
-        kps.callbacks.BroadcastGlobalVariablesCallback(0),
-        kps.callbacks.MetricAverageCallback(),
-    ]
-    history = model.fit(*kps.shard((x / 16, y)), epochs=8, callbacks=callbacks, verbose=0)
+    history = model.fit(x / 16, y, batch_size=64, epochs=8, verbose=0)
     if kps.rank() == 0:
         print(f"Accuracy with {kps.size()} workers: {history.history['accuracy'][-1]:.4f}")
     kps.shutdown()  # Ray ends its workers without running Python's exit handlers.

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 from kps.cluster.resolver import ClusterResolver
 from kps.errors import ConfigError, DeadlineError, KpsError, MismatchError, PeerLostError
 from kps.runtime import imports
-from kps.runtime.session import init, local_rank, local_size, rank, role, shutdown, size, stats
+from kps.runtime.asking import size
+from kps.runtime.session import init, local_rank, local_size, rank, role, shutdown, stats
 from kps.version import VERSION
 
 if TYPE_CHECKING:

@@ -101,6 +101,9 @@ def pytest_collection_modifyitems(config, items):
         assert found or config.args != ["tests"], f"quick.txt names no test with {start}"
         for item in found:
             item.add_marker("quick")
+    slow = _listed("slow.txt")
+    for item in (item for item in items if item.nodeid.startswith(slow)):
+        item.add_marker("slow")
     if BACKEND != "tensorflow":
         left_out = _listed("tensorflow_only.txt")
         # JAX compiles by default, and `test_retrace_on_one_worker` covers torch.compile.

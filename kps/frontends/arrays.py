@@ -1,7 +1,9 @@
 """Data in memory: arrays of any framework, lists of rows, frames, and nests of them."""
 
 import hashlib
+import math
 import re
+import sys
 import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,7 +14,7 @@ from kps.frontends.optional import is_tf, tf
 from kps.ops.numpy.backend import flatten
 from kps.runtime import encoding
 
-_SAMPLED_ROWS = 64
+_SAMPLED_ROWS, _VALUES_AT_ONCE = 64, 1 << 18
 
 
 def map_arrays(function: Callable[[Any], Any], data: Any) -> Any:
@@ -75,6 +77,25 @@ def unordered_fingerprints(data: Any) -> list[str]:
         return hashlib.sha256(b"".join(sorted(rows))).hexdigest()[:16] if rows else ""
 
     return [of(leaf) for leaf in leaves(data)]
+
+
+def checksum(leaf: Any) -> int:
+    """Covers every row of an array that a script can change in place. It is 0 for any other."""
+    if hasattr(leaf, "iloc"):
+        try:
+            leaf = sys.modules["pandas"].util.hash_pandas_object(leaf, index=False).to_numpy()
+        except TypeError:  # It has lists or arrays in its cells.
+            leaf = leaf.to_numpy()
+    leaf = leaf.tocsr().data if hasattr(leaf, "tocsr") else leaf
+    if isinstance(leaf, np.memmap) or not (isinstance(leaf, np.ndarray) or hasattr(leaf, "detach")):
+        return 0
+    total, rows = 0, max(1, _VALUES_AT_ONCE // max(math.prod(leaf.shape[1:]), 1))
+    for first in range(0, len(leaf), rows):
+        part = np.ascontiguousarray(encoding.to_array(leaf[first : first + rows]))
+        total = zlib.crc32(
+            repr(part.tolist()).encode() if part.dtype.hasobject else part.tobytes(), total
+        )
+    return total
 
 
 def _fingerprint(leaf: Any) -> str:

@@ -13,7 +13,7 @@ from kps.engine.arrays import Array
 from kps.errors import ConfigError
 from kps.frontends import arrays
 from kps.frontends.optional import is_loader
-from kps.runtime import encoding, session
+from kps.runtime import asking, encoding, session
 from kps.runtime.job import Job
 
 KERAS_LOADERS = (
@@ -38,15 +38,18 @@ class Origin(NamedTuple):
 
     Attributes:
         whole: None if the part is the whole, as on one worker.
-        workers: How many there were.
+        workers: The script's number of workers then.
+        generation: The job's then.
         looks: Describes the whole, for `look_alike`.
-        own_looks: Describes an array's part, as it was then.
+        rows: Those of the whole that an array's part has, and `checksum` is of them.
     """
 
     whole: Any
     workers: int
+    generation: object
     looks: list[str]
-    own_looks: list[str] | None = None
+    rows: slice | None = None
+    checksum: int = 0
 
     def whole_of(self, part: Any) -> Any:
         return part if self.whole is None else self.whole
@@ -73,8 +76,9 @@ def shard(data: Any) -> Any:
     job, looks = session.current(), iter(check_same(data, "arrays"))
 
     def own_rows(whole: Any) -> Any:
-        part = whole if job.alone else arrays.take_rows(whole, slice(job.rank, None, job.size))
-        return remembered(part, whole, [next(looks)], is_array=True)
+        rows = None if job.alone else slice(job.rank, None, job.size)
+        part = arrays.take_rows(whole, rows) if rows else whole
+        return remembered(part, whole, [next(looks)], rows)
 
     parts = arrays.map_arrays(own_rows, data)
     return data if job.alone else parts
@@ -95,21 +99,22 @@ def look_alike(ours: list[str], theirs: list[str]) -> bool:
     return ours == theirs or any(a and a == b for a, b in zip(ours, theirs, strict=False))
 
 
-def remembered(part: Any, whole: Any, looks: list[str], is_array: bool = False) -> Any:
+def remembered(part: Any, whole: Any, looks: list[str], rows: slice | None = None) -> Any:
     """Returns `part`, of whose siblings `fit` may then make any."""
     if type(part) not in (list, tuple, range):
-        own = arrays.fingerprints(part) if is_array and part is not whole else None
-        _origins.setdefault(
-            part, Origin(None if part is whole else whole, session.size(), looks, own)
-        )
+        when = asking.known_size(), session.current().generation
+        checksum = arrays.checksum(part) if rows else 0
+        origin = Origin(None if part is whole else whole, *when, looks, rows, checksum)
+        _origins.setdefault(part, origin)
     return part
 
 
 def origin_of(part: Any) -> Origin | None:
-    """Returns None also for an array that the script has changed since."""
-    origin = _origins.get(part)
-    is_changed = origin and origin.own_looks and origin.own_looks != arrays.fingerprints(part)
-    return None if is_changed else origin
+    """Returns None also for an array that the script has changed since, or whose whole it has."""
+    if (origin := _origins.get(part)) and origin.rows:
+        both = part, arrays.take_rows(origin.whole, origin.rows)
+        return origin if all(arrays.checksum(each) == origin.checksum for each in both) else None
+    return origin
 
 
 def check_same(data: Any, what: str) -> list[str]:

@@ -32,10 +32,14 @@ class History:
     Attributes:
         agreed: The checksums of its weights and optimizers when the workers last held the same.
         lacks_weights: Whether a newcomer has passed its last fit without getting the weights.
+        shards: How many batches a step of its fit joins, if that need not be one for each worker.
+        longest_shard: The batches of the longest of those, if that is known.
     """
 
     agreed: tuple[str, str] = ("", "")
     lacks_weights: bool = False
+    shards: int = 0
+    longest_shard: int | None = None
 
 
 class Replica(Protocol):
@@ -214,6 +218,9 @@ class Evaluator(Protocol):
     def epoch(self) -> Calls: ...
 
     def run(self, batches: Iterator[Any]) -> Logs: ...
+
+    def end_epoch(self) -> None:
+        """Called once no worker can have to make its pass again."""
 
     def results(self, logs: Logs) -> Logs: ...
 

@@ -59,6 +59,8 @@ class Job:
 
     Attributes:
         id: The same on all its tasks, in every generation. Empty if there are no others.
+        first_size: The number of workers when this one came, or 0 before that.
+        size_known_to_script: What `kps.size()` has last returned outside `fit`, or 0.
         places: By rank, each worker's number on its machine, and how many that has.
         presence: Only where membership may change.
         replay: Likewise, and only on a worker.
@@ -78,6 +80,7 @@ class Job:
         self.serves = self.role in SERVING_TYPES
         self.id, self.name = "", cluster.me.name
         self.rank, self.size, self.local_rank, self.local_size = 0, 1, 0, 1
+        self.first_size = self.size_known_to_script = 0
         self.places = [(0, 1)]
         self.failure_raised = False
         self.forked = self.has_gpus = False
@@ -239,6 +242,7 @@ class Job:
         assert self._monitor
         self._monitor.follow(self.engine, plan)
         self.name, self.rank, self.size = plan.peers[plan.me].name, plan.me, plan.workers
+        self.first_size = self.first_size or self.size
         self.generation, self.failure_raised = formed.generation, False
         self.places = list(planning.local_places(formed).values())
         for follow in self.on_change:

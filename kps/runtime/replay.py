@@ -11,6 +11,7 @@ archived: a newcomer gets the state instead (`kps.elastic.recovery`).
 
 import copy
 import json
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -308,7 +309,7 @@ class ReplayLog:
         job, names = self._job, list(founders)
         own = names.index(job.name) if job.name in founders else len(names)
         job.has_gpus = has_gpus
-        job.size = max(len(names), own + 1, 2)
+        job.size, job.first_size = max(len(names), own + 1, 2), len(names)
         job.rank = own or job.size - 1
         job.local_rank, job.local_size = founders.get(job.name) or (job.local_rank, job.local_size)
 
@@ -343,7 +344,7 @@ class ReplayLog:
             self._dismissed = {record.key for record in ended if record.why}
             logger.warning(
                 "%s The job goes on with %d worker(s) after %.1f s%s%s.",
-                " ".join(whys) or first_cause.splitlines()[0],
+                " ".join(whys) or _headline(first_cause),
                 job.size,
                 time.monotonic() - began,
                 f", without {', '.join(lost)}" if lost else "",
@@ -387,3 +388,9 @@ class ReplayLog:
         with self._job.explaining(KpsError):
             parts = ArrayExchange(self._job.engine, Op.GATHER, [data], title=title).result()
         return {rank: encoding.loads(part.tobytes()) for rank, part in parts.items()}
+
+
+def _headline(message: str) -> str:
+    """Returns its first line, but for what Keras has wrapped around an error from a layer."""
+    lines = re.sub(r"\x1b\[\d+m", "", message).splitlines()
+    return next((line for line in lines if line and "Exception encountered" not in line), message)

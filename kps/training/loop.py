@@ -97,5 +97,6 @@ def _test(evaluator: Evaluator, hooks: Hooks, protocol: FitProtocol | None) -> L
         make_steps()
     together = protocol.together if protocol else outside_fit
     results = together(phase, finish) or evaluator.results(logs)
+    evaluator.end_epoch()
     hooks.on_test_end(results)
     return results

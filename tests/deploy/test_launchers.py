@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from harness.hosts import REPORT, named
-from harness.tasks import KPS, ROOT, script, until
+from harness.tasks import KPS, PATIENCE, ROOT, script, until
 
 from kps.runtime.surroundings import _core_of
 
@@ -202,11 +202,13 @@ def test_ray_train(hosts, site, need, tmp_path):
         env = {
             "RAY_USAGE_STATS_ENABLED": 0,
             "RAY_TMPDIR": short,
+            "RAY_worker_niceness": 0,
             "AWS_EC2_METADATA_DISABLED": "true",
         }
         cache = os.environ.get("KPS_CACHE_DIR", Path("~/.cache/kps").expanduser())
         task = site.start([*bed.on(0), *run], HOME=tmp_path, KPS_CACHE_DIR=cache, **env)
-        assert float(re.findall(r"Accuracy with 2 workers: ([\d.]+)", task.succeeds())[0]) > 0.93
+        output = task.succeeds(3 * PATIENCE)  # Its many processes share the cores with other tests.
+        assert float(re.findall(r"Accuracy with 2 workers: ([\d.]+)", output)[0]) > 0.93
 
 
 def test_bpslaunch_trains_asynchronously_on_request(site):

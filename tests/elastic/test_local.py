@@ -16,7 +16,7 @@ def test_survivors_keep_their_own_steps_and_a_newcomer_joins_in_mid_epoch(site, 
     own = {"worker 0": {"step": {21: KILL}}, "worker 2": {"pause": 0.06}}
     options = endless | LOCAL | {"seed": 10}  # Some seeds start so well that the loss cannot halve.
     job = Job(site, 3, 1, options=options, own=own, apart=apart)
-    job["worker 0"].wait()
+    (lost := job["worker 0"]).wait()
     job.wait_for("worker 1", "step", size=2)
     job.start("worker 0")
     for _ in range(3):
@@ -25,7 +25,9 @@ def test_survivors_keep_their_own_steps_and_a_newcomer_joins_in_mid_epoch(site, 
     job.ends_alike()
     # The slow one was behind at the loss, and has skipped nothing.
     batches = [step["batch"] for step in said(job["worker 2"], "step") if step["epoch"] == 1]
-    assert batches == list(range(ROWS // 3))
+    steps = [step for task in (lost, *job.tasks.values()) for step in said(task, "step")]
+    assert batches == list(range(len(batches)))
+    assert ROWS <= sum(step["epoch"] == 1 for step in steps) <= ROWS + 5  # The lost one made 5.
     assert said(job["worker 0"], "step")[0]["updates"] > 21
     losses = [epoch["loss"] for epoch in said(job["worker 1"], "epoch")]
     assert losses[-1] < 0.5 * losses[0] and max(losses[2:]) < losses[0]

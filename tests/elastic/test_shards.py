@@ -36,11 +36,11 @@ def assert_as_undisturbed(site, found, options):
     wanted = undisturbed(site, options)
     assert found.keys() == wanted.keys()
     for epoch, state in found.items():
-        assert state["uses"] == wanted[epoch]["uses"], epoch
+        np.testing.assert_allclose(state["uses"], wanted[epoch]["uses"], atol=1e-6)
         for ours, theirs in zip(state["head"], wanted[epoch]["head"], strict=True):
             np.testing.assert_allclose(ours, theirs, atol=1e-6)
         assert state["error"] == pytest.approx(wanted[epoch]["error"], rel=1e-5)
-        if "fit" not in options:
+        if not {"fit", "warm_up"} & options.keys():
             assert state["uses"] == [epoch + 1] * ROWS
 
 
@@ -111,8 +111,10 @@ def test_data_of_their_own_is_refused_unless_the_job_waits_for_it(site):
     [
         ({"kind": "own", "of": 2}, 1, {}, "on 2 workers that each had data of their own"),
         ({}, 2, {"fit": {"batch_size": 5}}, "with another batch_size"),
+        ({"warm_up": "scaled"}, 1, {}, "Put 2 in place of kps.size()"),
+        *[({"kind": "dataset", "skips": True}, 1, {}, "take or skip")] * (BACKEND == "tensorflow"),
     ],
-    ids=["own data", "batch size"],
+    ids=["own data", "batch size", "rate", *["dataset"] * (BACKEND == "tensorflow")],
 )
 def test_resume_in_mid_epoch_that_would_miss_rows_is_refused(
     site, tmp_path, first, workers, then, mention
@@ -121,6 +123,20 @@ def test_resume_in_mid_epoch_that_would_miss_rows_is_refused(
     job = start(site, 2, None, options, {"worker 0": {"step": {2: TERM}}})
     assert [task.wait() for task in job.tasks.values()] == [143, 143]
     start(site, workers, None, options | then)["worker 0"].fails("kps.ConfigError", mention)
+
+
+def test_warm_up_goes_on_as_it_began(site, tmp_path):
+    options = {"warm_up": 0.3, "backup": [str(tmp_path)]}
+    first = start(site, 3, None, options, {"worker 0": {"step": {1: TERM}}})
+    assert [task.wait() for task in first.tasks.values()] == [143] * 3
+    (second := start(site, 1, None, options)).ends_alike()
+    assert_as_undisturbed(site, states(second["worker 0"]), {"warm_up": 0.3})
+
+
+@pytest.mark.parametrize("again", ["constant", "asks"])
+def test_fit_that_begins_after_a_loss_keeps_the_joined_batch(site, again):
+    job = start(site, 3, 2, {"epochs": 1, "again": again}, {"worker 1": {"step": {2: KILL}}})
+    assert job.ends_alike("worker 1")["updates"] == 2 * 5
 
 
 def used(mode, *tasks, fewest=2):

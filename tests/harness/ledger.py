@@ -2,8 +2,8 @@
 
 With `--ledger FILE`, a run leaves out what an earlier run has passed. It still runs the tests that
 are marked `quick` and, on TensorFlow, those that are marked `core` or choose a mode of execution.
-Of tests that differ only in that mode, it runs one. `python -m harness.ledger FILE` then fails if
-any test has passed nowhere.
+Of tests that differ only in that mode, it runs one. It leaves out those that are marked `slow`.
+`python -m harness.ledger FILE` then fails if any other test has passed nowhere.
 """
 
 import collections
@@ -53,6 +53,9 @@ class Ledger:
             families[family_of(item)].append(item)
             item.user_properties.append(("family", family_of(item)))
         self._collected = [("collected", family) for family in families]
+        slow = [name for name, own in families.items() if own[0].get_closest_marker("slow")]
+        self._collected += [("slow", family) for family in slow]
+        families = {name: own for name, own in families.items() if name not in slow}
         passed = read(self._path, "passed")
         chosen = {
             item for name, own in families.items() for item in self._choose(name, own, passed)
@@ -89,11 +92,12 @@ def left_out(path):
     collected, passed = read(path, "collected"), read(path, "passed")
     files = {f"tests/{file.relative_to(TESTS)}" for file in TESTS.rglob("test_*.py")}
     unseen = files - {family.partition("::")[0] for family in collected}
-    return sorted(unseen | (collected - passed - read(path, "excused")))
+    return sorted(unseen | (collected - passed - read(path, "excused") - read(path, "slow")))
 
 
 if __name__ == "__main__":
     if missing := left_out(sys.argv[1]):
         sys.exit("These tests have passed on no back end:\n  " + "\n  ".join(missing))
-    passed, excused = (read(sys.argv[1], kind) for kind in ("passed", "excused"))
+    passed, excused, slow = (read(sys.argv[1], kind) for kind in ("passed", "excused", "slow"))
     print(f"{len(passed)} tests have passed, and {len(excused - passed)} need other hardware.")
+    print(f"{len(slow)} slow ones are left to `make test-all`.")

@@ -178,7 +178,7 @@ def test_resume_from_an_epochs_last_batch_keeps_its_logs_and_dropout(pool, tmp_p
     assert "Resuming at epoch 1, batch 3" in pool.logs[0]
 
 
-def test_checkpoint_waits_while_other_workers_hold_accumulated_gradients(pool, tmp_path):
+def test_checkpoint_has_the_gradients_that_other_workers_have_accumulated(pool, tmp_path):
     def train(folder, crashes=False):
         def crash(batch, logs):
             if crashes and batch >= 8:
@@ -202,7 +202,7 @@ def test_checkpoint_waits_while_other_workers_hold_accumulated_gradients(pool, t
         return train("resumed"), train("straight")
 
     models.assert_close(*pool.run(twice)[0])
-    assert "Resuming at epoch 1, batch 7" in pool.logs[0]
+    assert "Resuming at epoch 1, batch 9" in pool.logs[0]
 
 
 if BACKEND == "torch":

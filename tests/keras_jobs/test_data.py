@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-from harness.models import Together, check_like_one_process, data, mlp, state
+from harness.models import Together, check_like_one_process, data, mlp, reset, state
 
 import kps
 from kps.frontends.optional import tf
@@ -73,6 +73,7 @@ def test_shards_cover_each_element_once_and_keep_their_length(pool):
 def shuffled(folder):
     numbers = tf.data.Dataset.range(50)
     order = np.random.default_rng(kps.rank()).permutation(50)
+    reset()  # Workers that have imported it also reset their seeds before the next test.
     return {
         "no seed": lambda: numbers.shuffle(50).map(lambda x: x + 1),
         "seed by rank": lambda: numbers.shuffle(50, seed=kps.rank()),

@@ -11,6 +11,7 @@ import kps
 
 on_torch = pytest.mark.skipif(BACKEND != "torch", reason="It needs torch's loaders.")
 ROWS = 60
+ALL = range(ROWS)
 
 
 class Minus(keras.losses.Loss):
@@ -30,7 +31,7 @@ def uses(data):
 
 
 class Batches(keras.utils.PyDataset):
-    def __init__(self, shuffler=None, order=range(ROWS)):
+    def __init__(self, shuffler=None, order=ALL):
         super().__init__()
         self.order, self.shuffler, self.noise = list(order), shuffler, []
 

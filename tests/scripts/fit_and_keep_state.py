@@ -34,6 +34,6 @@ history = model.fit(
     verbose=0,
 )
 assert model.run_eagerly or models.BACKEND != "tensorflow" or set(traces) == {3}, "It traced again."
-assert history.history["rows"] == [16, 24], "The repeated step must count once."
+assert history.history["rows"] == [48 - 15, 48], "Only the lost worker's steps are missing."
 np.savez(f"{sys.argv[2]}/state{kps.rank()}", *models.state(model))
 elastic.report(model)

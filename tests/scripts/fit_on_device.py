@@ -24,10 +24,19 @@ class Batches(keras.utils.PyDataset):
         return STEPS
 
     def __getitem__(self, step):
-        ranks = self.ranks[:2] if step >= STEPS // 2 else self.ranks
-        parts = [np.random.default_rng([r, step]).normal(size=(ROWS[r], 6)) for r in ranks]
+        parts = [np.random.default_rng([r, step]).normal(size=(ROWS[r], 6)) for r in self.ranks]
         x = np.concatenate(parts).astype("float32")
         return x, np.tanh(x[:, :1])
+
+
+class InTurn(keras.utils.PyDataset):
+    """Every worker's batches, for `kps.shard`."""
+
+    def __len__(self):
+        return STEPS * workers
+
+    def __getitem__(self, index):
+        return Batches(index % workers)[index // workers]
 
 
 class Killer(keras.callbacks.Callback):
@@ -46,8 +55,9 @@ def train(seed, wrap, batches, callbacks, name):
     np.save(f"{sys.argv[1]}/{name}", np.concatenate([w.ravel() for w in model.get_weights()]))
 
 
+workers = 2 + ("kill" in sys.argv)
 if "TF_CONFIG" not in os.environ:
-    train(0, lambda optimizer: optimizer, Batches(*range(2 + ("kill" in sys.argv))), [], "plain")
+    train(0, lambda optimizer: optimizer, Batches(*range(workers)), [], "plain")
     sys.exit()
 
 import kps
@@ -56,7 +66,7 @@ kps.init()
 rank, callbacks = kps.rank(), [kps.callbacks.BroadcastGlobalVariablesCallback(0)]
 if "kill" in sys.argv and rank == kps.size() - 1:
     callbacks.append(Killer())
-train(rank, kps.DistributedOptimizer, Batches(rank), callbacks, rank)
+train(rank, kps.DistributedOptimizer, kps.shard(InTurn()), callbacks, rank)
 
 from kps.frontends.keras.backends import native
 

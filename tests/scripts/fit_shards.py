@@ -39,6 +39,7 @@ def dataset(repeats=False):
     import tensorflow as tf
 
     part = kps.shard(tf.data.Dataset.from_tensor_slices((x, y))).map(lambda a, b: (a, 2 * b))
+    part = part.skip(6 // kps.size()) if options.get("skips") else part
     return part.cache().shuffle(20).repeat(None if repeats else 1).batch(size).prefetch(2)
 
 
@@ -123,7 +124,13 @@ callbacks = [
     Telling(),
     elastic.director(options),
 ]
+if rate := options.get("warm_up"):
+    rate = 0.1 * kps.size() if rate == "scaled" else rate
+    callbacks.append(kps.callbacks.LearningRateWarmupCallback(rate, warmup_epochs=3))
 if backup := options.get("backup"):
     callbacks.append(kps.callbacks.BackupAndRestore(*backup))
 model.fit(**data, epochs=options.get("epochs", 3), callbacks=callbacks, verbose=0)
+if options.get("again"):
+    batch = 12 // kps.size() if options["again"] == "asks" else size
+    model.fit(*kps.shard((x, y)), batch_size=batch, callbacks=callbacks, verbose=0)
 elastic.report(model)

@@ -14,7 +14,8 @@ from kps.compat._shared import Compression
 from kps.frontends.keras import spreading as _spreading
 from kps.frontends.keras.optimizer import distribute
 from kps.runtime import session as _session
-from kps.runtime.session import local_rank, local_size, rank, shutdown, size
+from kps.runtime.asking import size
+from kps.runtime.session import local_rank, local_size, rank, shutdown
 
 Average, Sum, Adasum = _shared.ReduceOp.Average, _shared.ReduceOp.Sum, _shared.ReduceOp.Adasum
 

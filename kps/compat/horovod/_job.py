@@ -9,8 +9,9 @@ from kps.engine import nvidia
 from kps.engine.library import Absence
 from kps.errors import ConfigError, KpsError
 from kps.runtime import session
+from kps.runtime.asking import size
 from kps.runtime.job import Job
-from kps.runtime.session import local_rank, local_size, rank, shutdown, size
+from kps.runtime.session import local_rank, local_size, rank, shutdown
 
 Average, Sum, Min, Max, Adasum, Product = _shared.ReduceOp
 HorovodInternalError = KpsError

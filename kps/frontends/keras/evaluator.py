@@ -22,7 +22,7 @@ class KerasEvaluator:
     def __init__(self, run: Run, feed: Any) -> None:
         self._run, self._feed, self._model, self._replica = run, feed, run.model, run.replica
         self._job, self._batches = session.current(), 0
-        self.epoch = feed.epoch
+        self.epoch, self.end_epoch = feed.epoch, feed.end_epoch
         native.set_training(self._model, False)
         self._model.make_test_function()
         self._model.stop_evaluating = False

@@ -80,6 +80,9 @@ class Feed:
         with self._source.catch_stop_iteration():
             yield calls
 
+    def end_epoch(self) -> None:
+        """Keras's iterator has told the data of that."""
+
     def catch_up(self, epochs_done: int) -> None:
         """Such a job has no newcomer."""
 

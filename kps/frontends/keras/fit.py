@@ -216,8 +216,8 @@ class _Validation:
 
     def run(self) -> Logs:
         run, feed = self._run, self.feed
-        feed.rewind()
         feed.number = self._number
+        feed.rewind()
         deals = isinstance(feed, DealtFeed)
         evaluator = self._evaluator.begin(self._number) if deals else KerasEvaluator(run, feed)
         return loop.validate(evaluator, run.hooks, run.protocol)

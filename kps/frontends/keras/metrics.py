@@ -96,16 +96,6 @@ def merge(replica: KerasReplica, log: LossLog | None, logs: Logs, steps: int) ->
     return {n: merged[n] for n in results} if merged.keys() == results.keys() else merged
 
 
-def collect(replica: KerasReplica, log: LossLog | None, logs: Logs, steps: int) -> Logs:
-    """Like `merge`, but in mid-epoch, and only the first worker keeps the merged state."""
-    merged = merge(replica, log, logs, steps)
-    if session.rank() != min(survey("collecting metrics", None)):
-        replica.model.reset_metrics()
-    if log:
-        log.restart()
-    return merged
-
-
 def _sources(model: Any, log: LossLog | None, logs: Logs) -> dict[str, list[str | int]]:
     """For each logged value: the metrics, and then the calls of `compute_loss`, that gave such."""
     results = plain(model.get_metrics_result())

@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from kps.collectives import objects
 from kps.errors import ConfigError
 from kps.frontends import guard
 from kps.frontends.keras import internals, metrics, overlap, step
@@ -50,6 +51,7 @@ class KerasTrainer:
         self._overlap: Any = None
         self._is_confirmed = self._must_show_exchange = False
         self._metric_state: list[Any] = []  # Kept, since finding it takes a walk over all layers.
+        self._unmerged: sync.Snapshot = []  # The metrics, while a checkpoint takes merged ones.
         self._marks: dict[int, tuple[sync.Snapshot, int]] = {}  # The last two.
 
     @property
@@ -66,6 +68,7 @@ class KerasTrainer:
 
     def prepare(self) -> None:
         model, backup = self._model, self._run.backup
+        self._replica.history.shards, self._replica.history.longest_shard = 0, None
         self.refresh()
         # A loaded table goes to the servers now, where a lost server can still be outlasted.
         for table in links.tables_among(model.weights if backup else model.trainable_weights):
@@ -94,6 +97,7 @@ class KerasTrainer:
     def merged_results(self, logs: Logs, batches: int) -> Logs | None:
         if self._job.alone:
             return None
+        self._unmerge()
         self._feed.compare(is_whole=not self._replica.stop)
         own, log = self.results(logs) if batches else {}, step.log(self._model.train_function)
         return metrics.merge(self._replica, log, own, batches)
@@ -153,11 +157,13 @@ class KerasTrainer:
         metrics.check(self._replica)
 
     def restart_logs(self) -> None:
+        self._unmerge()
         self._marks = {}
         if log := step.log(self._model.train_function):
             log.restart()
 
     def mark_logs(self, batches: int) -> None:
+        self._unmerge()
         if self._metric_state and (log := step.log(self._function)):
             self._marks = dict(list(self._marks.items())[-1:])
             self._marks[batches] = copies_of(self._metric_state), log.steps
@@ -168,10 +174,24 @@ class KerasTrainer:
             log.keep_first(mark[1])
 
     def collect_metrics(self, batches: int, logs: Logs | None) -> Logs | None:
-        return metrics.collect(self._replica, step.log(self._function), logs or {}, batches)
+        """Where some workers have finished, the others' logs must stay in line with theirs."""
+        log, own = step.log(self._function), copies_of(self._replica.metric_state())
+        merged = metrics.merge(self._replica, log, logs or {}, batches)
+        if len(objects.survey("collecting metrics", None)) < self._job.size:
+            self._unmerged = own
+            return merged
+        if self._job.rank:
+            self._model.reset_metrics()
+        if log:
+            log.restart()
+        return merged
 
     def rejoin(self) -> None:
         native.gpu_check.rehearse_if_new()
+
+    def _unmerge(self) -> None:
+        own, self._unmerged = self._unmerged, []
+        sync.restore(own)
 
     def _note_built(self) -> None:
         self._is_built = True

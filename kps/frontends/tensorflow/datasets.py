@@ -1,5 +1,6 @@
 """Looks into a `tf.data.Dataset`, without reading through it."""
 
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,8 +15,13 @@ _KEEP_ALL |= {"Options", "Map", "ParallelMap", "TensorSlice"}
 def steps_of(dataset: Any) -> Iterator[Any]:
     """The dataset and all that it is made from."""
     yield dataset
-    for source in dataset._inputs():
+    for source in sources_of(dataset):
         yield from steps_of(source)
+
+
+def sources_of(step: Any) -> list[Any]:
+    """A reader of files wraps the steps that it is made of."""
+    return [step._impl] if hasattr(step, "_impl") else list(step._inputs())
 
 
 def kind_of(step: Any) -> str:
@@ -32,9 +38,19 @@ def seeds_in(dataset: Any) -> list[tuple[int, int]]:
     return [seeds_of(step) for step in steps_of(dataset) if kind_of(step) in kinds]
 
 
+def follows_cores(step: Any) -> bool:
+    """Returns whether it interleaves as many sources as the process has cores."""
+    return "Interleave" in kind_of(step) and int(getattr(step, "_cycle_length", 1)) < 0
+
+
+def cores_behind(dataset: Any) -> int:
+    """Returns the number of cores if the dataset's order depends on it, and otherwise 0."""
+    return len(os.sched_getaffinity(0)) if any(map(follows_cores, steps_of(dataset))) else 0
+
+
 def reshuffles_while_read(dataset: Any) -> bool:
     """Returns whether a later pass's order may depend on how much of this one is read."""
-    inputs = dataset._inputs()
+    inputs = sources_of(dataset)
     is_shuffled = any(kind_of(step) == "Shuffle" for each in inputs for step in steps_of(each))
     reopens = kind_of(dataset) in ("Repeat", "Cache", "Concatenate")
     return (is_shuffled and reopens) or any(map(reshuffles_while_read, inputs))

@@ -15,6 +15,8 @@ from kps.errors import ConfigError
 from kps.frontends import hooks
 from kps.frontends.tensorflow import datasets
 
+_CYCLE = 16  # In place of the number of cores, which differs between machines.
+
 
 def is_reshuffled(dataset: Any) -> bool:
     steps = datasets.steps_of(dataset)
@@ -25,6 +27,8 @@ def cut_first(dataset: Any, cut: Callable[[Any], Any]) -> Any:
     """The same steps, on the part that `cut` takes of what enters the first such shuffle."""
     if not is_reshuffled(dataset):
         return cut(dataset)
+    if hasattr(dataset, "_impl"):
+        return cut_first(dataset._impl, cut)
     kind = datasets.kind_of(dataset)
     if kind not in STEPS or (kind == "Cache" and dataset._filename != ""):
         raise ConfigError(
@@ -65,7 +69,8 @@ def _map(step: Any, source: Any) -> Any:
 
 
 def _interleave(step: Any, source: Any) -> Any:
-    lengths = int(step._cycle_length), int(step._block_length)
+    cycle = _CYCLE if datasets.follows_cores(step) else int(step._cycle_length)
+    lengths = cycle, int(step._block_length)
     return source.interleave(_traced(step._map_func), *lengths, _calls(step))
 
 

@@ -17,9 +17,24 @@ def shard(dataset: Any) -> Any:
     looks = shards.check_same(datasets.source_arrays(dataset), "dataset's sources")
 
     def cut(whole: Any) -> Any:
+        _check_cores(whole)
         return shards.remembered(whole.shard(job.size, job.rank), whole, looks)
 
     return reshuffling.cut_first(dataset, cut)
+
+
+def _check_cores(dataset: Any) -> None:
+    cores = datasets.cores_behind(dataset)
+    if (
+        cores
+        and not session.current().forked
+        and {*objects.survey("kps.shard", cores).values()} != {cores}
+    ):
+        raise ConfigError(
+            "This dataset interleaves as many sources as a worker has cores, and the workers have "
+            "different numbers, so its shards would overlap.\n  Pass a cycle_length, or shard "
+            "before that step."
+        )
 
 
 def _check_dataset(dataset: Any) -> None:

@@ -10,7 +10,8 @@ from kps.compat._reduction import Reduction
 from kps.compat._shared import Compression
 from kps.compat._torch import broadcast_optimizer_state, broadcast_parameters
 from kps.runtime import session as _session
-from kps.runtime.session import local_rank, local_size, rank, shutdown, size
+from kps.runtime.asking import size
+from kps.runtime.session import local_rank, local_size, rank, shutdown
 
 __all__ = [
     "Compression",

@@ -25,8 +25,8 @@ _OTHER_DATA = (
 )
 _OTHER_SPLIT = (
     "The checkpoint is of other data, or of another random split of it, so its model may have been "
-    "trained on what is now kept for testing.\n  To draw the same split, or to go on with data that "
-    "you have changed on purpose, %s"
+    "trained on what is now kept for testing.\n  To draw the same split, or to go on with data "
+    "that you have changed on purpose, %s"
 )
 
 
@@ -165,9 +165,7 @@ class DealtFeed:
             again = f"start it with KPS_SEED={order['job_seed']}."
             is_reseeded = order["job_seed"] != own["job_seed"]
             if is_mid_epoch:
-                fix = (
-                    "Pass the same data, batch_size and steps_per_epoch, or use another backup_dir."
-                )
+                fix = "Pass the same data, batches and steps, or use another backup_dir."
                 fix += f" If the script has no seed, {again}" * is_reseeded
                 raise self._job.fail(ConfigError(_OTHER_DATA % fix))
             if is_alike and is_reseeded:

@@ -154,6 +154,9 @@ class DealtEvaluator:
             )
         return logs
 
+    def end_epoch(self) -> None:
+        pass
+
     def results(self, logs: Logs) -> Logs:
         return internals.results_of(self._model, logs or self._model.get_metrics_result())
 

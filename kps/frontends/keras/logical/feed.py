@@ -4,7 +4,6 @@ Step k has batch k of every logical shard. A worker joins the rows that it holds
 and asynchronous mode no step is joined, so there a worker takes its shards' batches in turn.
 """
 
-import collections
 import contextlib
 import itertools
 import types
@@ -18,7 +17,7 @@ import numpy as np
 from kps.collectives.objects import survey
 from kps.dealing.division import Division
 from kps.dealing.progress import Progress
-from kps.dealing.walk import ENDLESS, Batch, Source, Walk
+from kps.dealing.walk import ENDLESS, Batch
 from kps.errors import ConfigError
 from kps.frontends import shards
 from kps.frontends.keras import internals
@@ -26,6 +25,7 @@ from kps.frontends.keras.backends import native as keras_native
 from kps.frontends.keras.dealt import parts, sources
 from kps.frontends.keras.dealt.backends import native
 from kps.frontends.keras.logical import inputs
+from kps.frontends.keras.logical.calendar import BEGIN, END, REWIND, Calendar
 from kps.frontends.keras.logical.holding import RAGGED, Holding
 from kps.frontends.keras.replica import replica_of
 from kps.frontends.keras.step import Part
@@ -34,19 +34,6 @@ from kps.log import logger
 from kps.replica.interface import Call
 from kps.replica.mode import Mode
 from kps.runtime import encoding, session
-
-
-class _Calendar(Source):
-    """Has one batch in each epoch, so that a `Walk` over it calls a dataset's hooks."""
-
-    length, is_indexed, has_memory = 1, True, False
-
-    def __init__(self, dataset: Any) -> None:
-        if dataset is not None:
-            self.begin_epoch, self.end_epoch = dataset.on_epoch_begin, dataset.on_epoch_end  # type: ignore[method-assign]
-
-    def open(self, seed: int, start: int) -> Iterator[Batch]:
-        return iter([Batch(1, lambda start, stop: None)][start:])
 
 
 class ShardFeed:
@@ -77,8 +64,7 @@ class ShardFeed:
         options = {"batch_size": batch_size, "steps_per_epoch": steps, "shuffle": shuffle}
         given = inputs.inputs_of(data, pick, options | {"class_weight": class_weight})
         self.holding = Holding(given, steps or 0, model.steps_per_execution, epoch, salt)
-        self._calendar = Walk(_Calendar(given.hooks), 0, epoch or 0, None, epoch is None)
-        self._day: Iterator[Batch] = iter(())
+        self._calendar = Calendar(given.hooks, epoch)
         self._epoch, self._ahead, self._is_split = -1, 0, pick is not None
         self.number = 0  # Of the next evaluation.
         self.first = self._example()
@@ -100,6 +86,12 @@ class ShardFeed:
         return self.holding.is_cut and self.holding.has_moved
 
     def rewind(self) -> None:
+        """Readies the next evaluation."""
+        self._build()
+        self._epoch = max(self.number, self._epoch + 1)
+        self._tell(self._epoch, REWIND)
+
+    def _build(self) -> None:
         if internals.BACKEND != "tensorflow":
             internals.symbolic_build(self._model)(data_batch=self.first)
 
@@ -114,17 +106,16 @@ class ShardFeed:
 
     @contextlib.contextmanager
     def epoch(self) -> Iterator[Iterator[Call]]:
-        self._turn_to(self.number)
+        self._turn_to(self._epoch)
         self.holding.held()
         yield self._calls(self._joined_batches())
 
     def end_epoch(self) -> None:
-        collections.deque(self._day, 0)
+        self._tell(self._epoch, END)
 
     def catch_up(self, epochs_done: int) -> None:
         """Calls the hooks that a newcomer has missed, since the script may use its data again."""
-        self.end_epoch()
-        self._calendar.catch_up(epochs_done)
+        self._tell(epochs_done - 1, END)
 
     def _joined_batches(self) -> Iterator[Any]:
         held = self.holding.held()
@@ -143,12 +134,11 @@ class ShardFeed:
             yield Call(first, first + per_call - 1, iter(found))
 
     def _turn_to(self, epoch: int) -> None:
-        self._ahead = 0
-        if epoch != self._epoch:
-            self.end_epoch()
-            self._calendar.seed, self._epoch = self.holding.division.seed, epoch
-            next(day := self._calendar.epoch(epoch, 0))
-            self._day = day
+        self._epoch, self._ahead = epoch, 0
+        self._tell(epoch, BEGIN)
+
+    def _tell(self, epoch: int, point: int) -> None:
+        self._calendar.go_to(epoch, point, self.holding.division.seed)
 
     def _portions_at(self, number: int, held: Any) -> list[Any]:
         """Returns this worker's rows of each shard's batch of that number."""
@@ -190,6 +180,7 @@ class TrainingFeed(ShardFeed):
     """The `Shards` of `kps.replica.interface`. Its calls have the numbers of their batches."""
 
     validation: ShardFeed | None = None
+    rates = ""  # As in `Holding.resume`.
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -216,6 +207,10 @@ class TrainingFeed(ShardFeed):
     @property
     def _joins(self) -> bool:
         return all(each.in_step for each in replica_of(self._model).strategies())
+
+    def rewind(self) -> None:
+        """The dataset is told of that later, once a checkpoint's seed is known."""
+        self._build()
 
     def prepare(self) -> None:
         self.holding.cuts_batches = self._joins
@@ -273,7 +268,7 @@ class TrainingFeed(ShardFeed):
     def order(self) -> dict[str, Any]:
         validation = self.validation and list(self.validation.holding.division)
         progress = [self.progress.epoch, *self.progress.saved]
-        return self.holding.order() | {"validation": validation, "progress": progress}
+        return self.holding.order(self.rates) | {"validation": validation, "progress": progress}
 
     def take(self, order: dict[str, Any]) -> None:
         self.holding.adopt(Division(*order["division"]))
@@ -282,7 +277,7 @@ class TrainingFeed(ShardFeed):
 
     def resume(self, order: dict[str, Any], is_mid_epoch: bool) -> None:
         holding, job = self.holding, self._job
-        holding.resume(order, is_mid_epoch, self._joins)
+        holding.resume(order, is_mid_epoch, self._joins, self.rates)
         if "division" not in order:
             return
         if holding.division.shards == order["division"][0]:

@@ -1,6 +1,5 @@
 """The logical shards of one `fit` or `evaluate`, and those of them that this worker holds."""
 
-import weakref
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +15,6 @@ from kps.frontends.keras.dealt import sources
 from kps.frontends.keras.logical.inputs import Inputs
 from kps.log import logger
 from kps.runtime import encoding, session
-from kps.runtime.job import Job
 
 _OWN = (
     "Each worker has %s of its own (%s), which would be lost with it, but "
@@ -35,19 +33,31 @@ _NOT_ITS_DATA = (
 )
 _OTHER_DATA = (
     "The checkpoint is from the middle of an epoch %s, so going on would miss some examples and "
-    "repeat others.\n  Finish that epoch as it began, with a seed for any random split. Or load "
+    "repeat others.\n  Finish that epoch with the same data and batches, and give any "
+    "random split a seed. Or load "
     "the checkpoint's model.weights.h5 with model.load_weights, pass initial_epoch to fit, and use "
     "another backup_dir."
 )
+_SCALED = (
+    "The checkpoint is from the middle of an epoch on %d workers, whose joined batch kps would "
+    "keep. But the script now has another schedule of the learning rate, or another count in take "
+    "or skip.\n  Put %d in place of kps.size() there, or resume on that many workers."
+)
+_ANEW = (
+    "The checkpoint is of %d workers, but the script's batches or learning rate do not fit those. "
+    "From here on, a step joins the batches of %d."
+)
+_RESIZED = (
+    "The script has read that there are now %d workers, so kps joins that many batches in a step, "
+    "and no longer %d. To keep the joined batch as it was, read kps.size() only at the top."
+)
 _ORDER_UNKNOWN = "%s, so the rest of this epoch may miss some examples and repeat others."
-_latest: weakref.WeakKeyDictionary[Job, Division] = weakref.WeakKeyDictionary()  # Of a fit.
 
 
 @encoding.message
 class _Offer(NamedTuple):
     name: str
     asked: Division
-    earlier: Division | None
     cut: str  # Is equal on workers that can make each other's shards. Empty if this one cannot.
 
 
@@ -80,16 +90,15 @@ class Holding:
         self, inputs: Inputs, steps: int, per_call: int, epoch: int | None, salt: int
     ) -> None:
         self._job = job = session.current()
-        self._inputs, self._per_call, self._epoch = inputs, per_call, epoch
+        self._given, self._per_call, self._epoch = inputs, per_call, epoch
         self._cursors: dict[int, Cursor] = {}
         self._held: dict[int, Portion] = {}
         self._followed: object = None
         self.cuts_batches = True
         # NumPy's state follows from the script's seed, and reading it draws nothing.
         seed = chance.derived(inputs.seed or encoding.digest(np.random.get_state()), salt)
-        count = inputs.origin.workers if inputs.origin else 0
-        asked = Division(count, inputs.batch, steps, seed)
-        own = _Offer(job.name, asked, _latest.get(job), str(inputs.kept_seeds) if count else "")
+        asked = Division(inputs.workers, inputs.batch, steps, seed)
+        own = _Offer(job.name, asked, str(inputs.fixed) if inputs.origin else "")
         offers = objects.survey("the division of the data", own)
         self.is_cut = all(own.cut and theirs.cut == own.cut for theirs in offers.values())
         self._owners = sorted(theirs.name for theirs in offers.values())
@@ -97,8 +106,8 @@ class Holding:
         if not self.is_cut:
             self.division = self.division._replace(shards=len(offers), batch=0, steps=steps)
         self._look()
-        kept = (earlier := offers[0].earlier) and self._following(earlier)
-        self.adopt((kept or self.division)._replace(seed=self.division.seed))
+        if self.is_cut and job.rank == 0 and self.division.shards != (job.first_size or 1):
+            session.warn_once(_RESIZED % (self.division.shards, job.first_size))
 
     @property
     def has_moved(self) -> bool:
@@ -126,7 +135,7 @@ class Holding:
                 source, self._seed_of(shard), self._epoch or 0, limit, restarts=self._epoch is None
             )
 
-        inputs, division = self._inputs, self.division
+        inputs, division = self._given, self.division
         if shard not in self._cursors:
             source = inputs.shard(shard, division, share) if self.is_cut else inputs.as_given()
             self._cursors[shard] = Cursor(source, walk_of)
@@ -142,8 +151,12 @@ class Holding:
                     cursor.walk.seed = self._seed_of(shard)
                 else:
                     del self._cursors[shard]
-        if self._epoch is not None:
-            _latest[self._job] = division
+
+    def longest(self) -> int | None:
+        """Returns the most batches that any shard has in an epoch, if this worker can know."""
+        if self.division.steps or not self.is_cut:
+            return self.division.steps if self.is_cut else None
+        return self._given.shard(0, self.division, sources.all_rows).length
 
     def cut_for_present_workers(self) -> None:
         if self.is_cut:
@@ -173,18 +186,24 @@ class Holding:
         if job.rank == 0:
             logger.info("Each worker has %s of its own (%s), which waits for it.", what, counts)
 
-    def order(self) -> dict[str, Any]:
+    def order(self, rates: str) -> dict[str, Any]:
         """Returns what a checkpoint needs to go on with the same batches, as JSON."""
-        origin, own = self._inputs.origin, [[*each[1:3], each.looks] for each in self._sights]
+        origin, own = self._given.origin, [[*each[1:3], each.looks] for each in self._sights]
         return {
             "division": list(self.division),
             "looks": origin.looks if origin and self.is_cut else None,
             "own": None if self.is_cut else own,
             "is_ragged": self._is_ragged,
+            "fixed": str(self._given.fixed),
+            "scaled": [str(self._given.counts), rates],
         }
 
-    def resume(self, order: dict[str, Any], is_mid_epoch: bool, joins: bool) -> None:
-        """Takes a checkpoint's `order`. One from the end of an epoch fits any data."""
+    def resume(self, order: dict[str, Any], is_mid_epoch: bool, joins: bool, rates: str) -> None:
+        """Takes a checkpoint's `order`. One from the end of an epoch fits any data.
+
+        Args:
+            rates: Describes how the learning rate changes.
+        """
         job = self._job
         if "division" not in order:
             if is_mid_epoch and order:
@@ -195,22 +214,33 @@ class Holding:
         saved = Division(*order["division"])
         self._is_ragged |= order["is_ragged"]
         kept = self._following(saved, joins)
+        counts, is_resized = str(self._given.counts), saved.shards != self._asked.shards
+        is_scaled = is_resized and order["scaled"] != [counts, rates]
+        if is_mid_epoch and is_scaled and kept:
+            raise job.fail(ConfigError(_SCALED % (saved.shards, saved.shards)))
         if is_mid_epoch and (misfit := self._misfit(order, saved, kept)):
             raise job.fail(ConfigError(_OTHER_DATA % misfit))
+        if is_resized and (is_scaled or not kept) and job.rank == 0:
+            logger.warning(_ANEW, saved.shards, self._asked.shards)
+        kept = None if is_scaled else kept
         self.adopt(kept or self._asked._replace(seed=saved.seed))
 
     def _misfit(self, order: dict[str, Any], saved: Division, kept: Division | None) -> str:
-        origin, workers = self._inputs.origin, f"on {saved.shards} workers"
+        origin, workers = self._given.origin, f"on {saved.shards} workers"
         if (order["own"] is None) != self.is_cut:
             return "on data that was divided in another way"
         if origin and self.is_cut:
             if not kept and self._asked.shards != saved.shards:
-                return f"{workers} with batches of {saved.batch}, which these cannot make"
+                return f"{workers} with batches of {saved.batch}, and this data has other batches"
             if not kept or kept.steps != saved.steps:
                 return "with another batch_size or steps_per_epoch"
+            if order["fixed"] != str(self._given.fixed) or order["scaled"][0] != str(
+                self._given.counts
+            ):
+                return "with other seeds or counts in its tf.data steps, or on other cores"
             return "" if shards.look_alike(origin.looks, order["looks"]) else "on other data"
         if saved.shards != len(self._owners):
-            return f"{workers} that each had data of their own"
+            return f"{workers} that each had data of their own, or had changed their shards"
         batches, rows, looks = order["own"][self._owners.index(self._own.name)]
         return "" if self._is_as(batches, rows, looks) else "on other data, or in other batches"
 
@@ -224,7 +254,7 @@ class Holding:
 
     def _following(self, earlier: Division, joins: bool = True) -> Division | None:
         kept = self._asked.following(earlier) if self.is_cut else None
-        if not kept or (kept.batch != self._asked.batch and not self._inputs.batch):
+        if not kept or (kept.batch != self._asked.batch and not self._given.batch):
             return None
         return None if joins and self._is_ragged and self._job.size < kept.shards else kept
 
@@ -257,7 +287,7 @@ class Holding:
                 raise ConfigError(_NOT_ITS_DATA % own.name)
 
     def _seed_of(self, shard: int) -> int:
-        is_shared = self.is_cut and self._inputs.shares_seed
+        is_shared = self.is_cut and self._given.shares_seed
         return chance.derived(self.division.seed, -1 if is_shared else shard)
 
     def _situation(self) -> object:

@@ -12,6 +12,7 @@ from kps.frontends.keras.dealt import sources
 from kps.frontends.keras.sharding import PyDatasetShard
 from kps.frontends.optional import is_loader, is_tf
 from kps.frontends.tensorflow import iterators
+from kps.runtime import asking, session
 
 Pick = Callable[[Any], Any]  # Takes the training or the validation rows of x, y and sample_weight.
 
@@ -23,7 +24,8 @@ class Inputs:
         origin: What `kps.shard` has cut it from, if any other shard can be made of that.
         batch: The batch size, if shards can be made with another. Otherwise 0.
         seed: The script's own seed for its order, if it has one.
-        kept_seeds: Those that kps cannot replace, which must be the same on all workers.
+        fixed: Whatever else its order depends on, which must be the same on all workers.
+        counts: Its numbers that the script may have worked out from the number of workers.
         shares_seed: Whether every shard is to be read with the same seed.
         hooks: The `PyDataset` that is to be told of each epoch, if there is one.
     """
@@ -31,11 +33,19 @@ class Inputs:
     origin: shards.Origin | None = None
     batch, shares_seed = 0, False
     seed: object = None
-    kept_seeds: object = None
+    fixed: object = None
+    counts: object = None
     hooks: Any = None
 
     def __init__(self, data: Any, options: dict[str, Any]) -> None:
         self._data, self._options, self._x = data, options, data[0]
+
+    @property
+    def workers(self) -> int:
+        """The number for which the script has chosen its batch size, if there is an origin."""
+        origin = self.origin
+        is_older = origin and origin.generation is not session.current().generation
+        return origin.workers if origin and is_older else asking.known_size()
 
     def as_given(self) -> Source:
         return self._source_of(self._data)
@@ -70,6 +80,10 @@ class _Arrays(Inputs):
         if all(id(leaf) in self._origins for leaf in leaves):
             looks = [look for leaf in leaves for look in self._origins[id(leaf)].looks]
             self.origin = self._origins[id(leaves[0])]._replace(looks=looks)
+
+    @property
+    def workers(self) -> int:
+        return asking.known_size()  # Their batch size is an argument of this call.
 
     def as_given(self) -> Source:
         return self._source_of(self._pick(self._data))
@@ -125,7 +139,7 @@ class _TfData(Inputs):
         super().__init__(data, options)
         self._pipeline = pipeline = rebuilding.Pipeline(sources.dataset_of(data, **options))
         self.origin, self.batch, self.seed = pipeline.origin, pipeline.batch, pipeline.seeds
-        self.kept_seeds = pipeline.kept_seeds
+        self.fixed, self.counts = pipeline.fixed, pipeline.counts
 
     def as_given(self) -> Source:
         if not self._pipeline.can_be_rebuilt:

@@ -1,13 +1,17 @@
 """The `Trainer` of a `fit` on logical shards, whose steps survive the loss of a worker."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
+
+import keras
 
 from kps.errors import PeerLostError
 from kps.frontends import guard
 from kps.frontends.keras import internals, local_variables
 from kps.frontends.keras.backends import native
+from kps.frontends.keras.callback_state import running
 from kps.frontends.keras.logical.feed import TrainingFeed
 from kps.frontends.keras.optimizer import innermost
 from kps.frontends.keras.replica import has_plain_step
@@ -16,12 +20,16 @@ from kps.frontends.keras.trainer import KerasTrainer, copies_of
 from kps.ops.checkers import checked_by_caller
 from kps.replica import sync
 from kps.replica.interface import Call, Logs
+from kps.runtime import asking
+
+_SCHEDULE = keras.optimizers.schedules.LearningRateSchedule
 
 
 class ShardTrainer(KerasTrainer):
     def __init__(self, run: Run, feed: Any, validate: Callable[[int], Logs]) -> None:
         super().__init__(run, feed, validate)
         self.shards: TrainingFeed = feed
+        self._division: object = None
         self._failed: tuple[int, sync.Snapshot] | None = None  # A step, and the metrics before it.
 
     @property
@@ -32,6 +40,7 @@ class ShardTrainer(KerasTrainer):
         """Creates all variables, since state may be about to be loaded."""
         super().prepare()
         self.shards.prepare()
+        self.shards.rates = _rates_of(self._replica.optimizers(), self._callbacks.callbacks)
         self._trace()
         if not self._job.alone:
             feature = "BackupAndRestore" if self._run.backup else "KPS_MIN_WORKERS"
@@ -48,6 +57,10 @@ class ShardTrainer(KerasTrainer):
     def epoch(self, number: int, done: int | None) -> Iterator[Iterator[Call]]:
         if (params := self._callbacks.params or {}).get("steps") != self.shards.length:
             self._callbacks.set_params(params | {"steps": self.shards.length})
+        holding, history = self.shards.holding, self._replica.history
+        if self._division is not holding.division:
+            self._division = holding.division
+            history.shards, history.longest_shard = holding.division.shards, holding.longest()
         self._failed = None
         native.set_training(self._model, True)
         yield self.shards.calls(number, done, self._replica.mode())
@@ -100,3 +113,22 @@ class ShardTrainer(KerasTrainer):
 
     def _updates(self) -> list[int]:
         return [int(counter.numpy()) for counter in self._counters]
+
+
+def _rates_of(optimizers: list[Any], callbacks: list[Any]) -> str:
+    """Describes the schedules of the learning rate. A constant rate comes with a checkpoint."""
+    schedules = (value for each in optimizers for value in vars(innermost(each)).values())
+    found = [_numbers_in(vars(each)) for each in schedules if isinstance(each, _SCHEDULE)]
+    for each in running(callbacks):
+        if inspect.isfunction(function := getattr(each, "schedule", None)):  # A call may change it.
+            seen = inspect.getclosurevars(function)
+            size = [asking.known_size()] if "size" in seen.unbound else []
+            found.append(_numbers_in({**seen.nonlocals, **seen.globals}) + size)
+        elif hasattr(each, "initial_lr"):
+            found.append([each.initial_lr])
+    return str(found)
+
+
+def _numbers_in(values: dict[str, Any]) -> list[Any]:
+    lists = (each if isinstance(each, list | tuple) else [each] for each in values.values())
+    return [number for each in lists for number in each if isinstance(number, int | float)]
