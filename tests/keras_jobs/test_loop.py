@@ -104,6 +104,8 @@ def test_fit_calls_what_keras_calls(pool, tmp_path, case, workers):
         # It may shuffle when it is rewound, so that waits for a checkpoint's seed.
         expected = expected[[call[0] for call, _ in expected].index("on_train_begin") :]
         expected.insert(2, ("the data's epoch ends", {}))
+    if (case, workers) == ("generator", 1):  # On TensorFlow, Keras begins a step with no batch.
+        expected = [each for each in expected if each[0][:2] != ("on_train_batch_begin", 3)]
     for calls, own_epochs, own_weights in results:
         assert (calls, own_epochs) == (roughly(expected), epochs)
         for own, theirs in zip(own_weights, weights, strict=True):

@@ -98,11 +98,11 @@ class ShardTrainer(KerasTrainer):
         return self._replica.runner.call(self._function, True, iter([batch]))
 
     def _trace(self) -> None:
-        """Traces the step now, for batches of any length, so that nobody waits for it later."""
+        """Where workers may be lost, it traces for batches of any length, so none waits later."""
         model, replica = self._model, self._replica
         guard.supervise(model.weights)
         try:
-            self._run.build(self.shards.spec, self._call)
+            self._run.build(self.shards.spec, self._call if self._job.replay else None)
         except (TypeError, ValueError):  # The model may need the number of rows as a constant.
             self._run.build(self.shards.first, self._call)
         self._metric_state = replica.metric_state()
