@@ -41,6 +41,7 @@ class Options:
         sparse_as_dense: Never send rows.
         weighs: Whether a worker counts by its part of a compiled loss, and not like any other.
         in_place: As in `Request`.
+        is_wide: Whether they travel in float64.
     """
 
     name: str = ""
@@ -50,6 +51,7 @@ class Options:
     sparse_as_dense: bool = False
     weighs: bool = False
     in_place: bool = False
+    is_wide: bool = False
     local: Local | None = None
 
 
@@ -86,6 +88,8 @@ def plan(
         spec, dtype = backend.spec(variable), buckets.travelling_dtype(backend, variable)
         if getattr(variable, "overwrite_with_gradient", False):
             return Op.MAX, dtype, False  # Float8 training passes the largest magnitudes this way.
+        if options.is_wide:
+            return options.op, "float64", False
         lasts = hasattr(variable, "assign")  # A tape's source may be a tensor, new in each step.
         return options.op, dtype, lasts and options.codec.suits(spec.dtype, spec.size)
 

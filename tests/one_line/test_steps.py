@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 from harness import parts
-from harness.models import BACKEND, MODES, data, mlp
+from harness.models import BACKEND, MODES, assert_same_bits, data, mlp
 from harness.one_line import check, distributed
 from keras import layers, ops
 
@@ -293,10 +293,14 @@ def with_dropout_and_statistics():
 def test_pieces_do_not_depend_on_the_cluster(pool):
     script = distributed(with_dropout_and_statistics, micro_batch_size=3)
     ((alone, _),) = pool.run(script, 1)
+    variables = []
     for workers in (2, 3):
         results, seen = zip(*pool.run(script, workers), strict=True)
         parts.assert_like(results, alone)
         assert all(own <= {1, 2, 3} for own in seen)  # The last pieces of batches are short.
+        variables.append([value for name, value in results[0].items() if "variable" in name])
+    if BACKEND != "jax":  # It has no float64 to add them up in.
+        assert_same_bits(variables)
     other = pool.run(distributed(with_dropout_and_statistics, micro_batch_size=5), 1)[0][0]
     assert not np.allclose(other["loss"], alone["loss"])
 

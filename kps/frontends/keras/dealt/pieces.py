@@ -2,9 +2,13 @@
 
 A piece has its own random draws and batch statistics, whichever worker computes it. The moving
 statistics take the mean of what each piece would make of them.
+
+The pieces are added up in float64, on a worker and between workers. Such a sum of a few float32
+numbers is all but exact, so its bits do not depend on which worker had which pieces.
 """
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,7 +30,8 @@ from kps.frontends.keras.optimizer import distributor_of
 from kps.frontends.keras.step import Part, Step
 from kps.replica import sync
 from kps.replica.interface import Logs
-from kps.runtime import encoding
+from kps.runtime import encoding, session
+from kps.training.strategies.synchronous import Synchronous
 
 backend = keras_native.backend
 _THAWED = (
@@ -53,11 +58,14 @@ class ByPieces(ByRows):
             w for layer in layers for w in layer.non_trainable_weights if layer.trainable
         ]
         self._weights = list(step.model.trainable_weights) if step.trains else []
+        strategy = getattr(distributor_of(step.model.optimizer), "strategy", None)
+        self._is_wide = type(strategy) is Synchronous and keras_native.WIDE == "float64"
+        wide = "float64" if self._is_wide else None
         self._zeros = {
-            "gradients": [native.zeros(v.shape, v.dtype) for v in self._weights],
-            "changes": [native.zeros(v.shape, v.dtype) for v in self._statistics],
+            "gradients": [native.zeros(v.shape, wide or v.dtype) for v in self._weights],
+            "changes": [native.zeros(v.shape, wide or v.dtype) for v in self._statistics],
             "numbers": native.zeros((numbers,), "float32"),
-            "count": native.zeros((), "float32"),
+            "count": native.zeros((), wide or "float32"),
         }
         # The traces tell these.
         self._is_used = [False] * len(self._weights)
@@ -145,29 +153,53 @@ class ByPieces(ByRows):
             if gradient is not None:
                 self._is_used[i], like = True, self._weights[i]
                 dense = backend.cast(gradient, like.dtype, like=like)
-                gradients[i] = gradients[i] + backend.times(dense, count)
+                gradients[i] = _added(gradients[i], backend.times(dense, count))
         pairs = zip(sums["changes"], changes, strict=True)
         numbers = keras.ops.stack([keras.ops.cast(x, "float32") for x in weighing.numbers])
         return {
             "gradients": gradients,
-            "changes": [total + backend.times(change, rows) for total, change in pairs],
+            "changes": [_added(total, backend.times(change, rows)) for total, change in pairs],
             "numbers": sums["numbers"] + numbers,
-            "count": sums["count"] + count,
+            "count": _added(sums["count"], count),
         }
 
     def _update(self, sums: Any) -> Any:
         optimizer, count = self._model.optimizer, sums["count"]
-        if self._statistics:
-            *changes, rows = tensors.push_pull([*sums["changes"], sums["numbers"][0]], op="sum")
-            for variable, change in zip(self._statistics, changes, strict=True):
-                variable.assign(backend.convert(variable) + backend.times(change, 1 / rows))
-        factor = 1.0 if self._is_in_full else 1 / count
-        gradients = scaled(backend, sums["gradients"], factor)
-        with hooks.replaced(
-            distributor_of(optimizer), "count", IN_FULL if self._is_in_full else count
-        ):
+        distributor, joined = (
+            distributor_of(optimizer),
+            [*sums["changes"], sums["numbers"][0], count],
+        )
+        assert distributor
+        if self._statistics or self._is_wide:
+            joined = tensors.push_pull(joined, op="sum")
+        *changes, rows, total = joined
+        for variable, change in zip(self._statistics, changes, strict=True):
+            change = backend.times(backend.cast(change, variable.dtype), 1 / rows)
+            variable.assign(backend.convert(variable) + change)
+        factor = (
+            1.0
+            if self._is_in_full
+            else 1 / backend.cast(total if self._is_wide else count, "float32")
+        )
+        gradients, strategy = sums["gradients"], distributor.strategy
+        with contextlib.ExitStack() as stack:
+            if self._is_wide and not session.current().alone:
+                options = dataclasses.replace(
+                    strategy.options, op=Op.SUM, scale=factor, is_wide=True
+                )
+                stack.enter_context(hooks.replaced(strategy, "options", options))
+            else:
+                pairs = zip(gradients, self._weights, strict=True)
+                gradients = [g if g is None else backend.cast(g, v.dtype) for g, v in pairs]
+                gradients = scaled(backend, gradients, factor)
+                weight = IN_FULL if self._is_in_full else count
+                stack.enter_context(hooks.replaced(distributor, "count", weight))
             native.apply(optimizer, gradients, self._weights)
         return {"count": count}
+
+
+def _added(total: Tensor, part: Tensor) -> Tensor:
+    return total + backend.cast(part, backend.spec(total).dtype)
 
 
 def _own_moments(layer: Any) -> Any:
