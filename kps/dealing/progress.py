@@ -30,7 +30,7 @@ class Progress:
     def go_to(self, epoch: int, done: Sequence[int]) -> None:
         self.epoch, self.done, self.saved = epoch, list(done), list(done)
         self._first, self._sure, self._pulled = list(done), list(done), list(done)
-        self._tally = np.zeros(len(done))
+        self._tally, self._skipped = np.zeros((2, len(done)))
 
     def begin(self, epoch: int, first: list[int], mode: Mode) -> None:
         """Sets the counts to `first`, unless that epoch has them already."""
@@ -38,6 +38,11 @@ class Progress:
             self.go_to(epoch, first)
         self._mode = mode
         mode.carry(self.done)
+
+    def skip(self, shard: int) -> None:
+        """Passes over a batch of which that shard has no row."""
+        self.done[shard] += 1
+        self._skipped[shard] += 1
 
     def count(self, shard: int) -> None:
         """Called after a step on a batch of that shard."""
@@ -51,7 +56,8 @@ class Progress:
             session.current().check()  # A step that met a loss has pulled nothing.
             # What was counted before this step pulled its weights is surely in them.
             self._sure = _greatest([self._sure, self._pulled])
-            gain = np.eye(1, len(self.done), shard)[0]
+            gain, self._skipped = self._skipped, np.zeros(len(self.done))
+            gain[shard] += 1
             tensors = [self._tally + gain, gain]
             request = Request(Op.UPDATE, tensors, "counting batches", "", -1, stream=_STREAM)
             self._tally = for_arrays().run([request]).tensors[0][0]

@@ -25,6 +25,11 @@ class Dealing:
     seed: int
     speeds: Speeds = dataclasses.field(default_factory=Speeds)
 
+    @property
+    def in_step(self) -> bool:
+        """Whether the workers make each step together. If not, each has a fixed part of a batch."""
+        return bool(self.optimizer_options.get("mode", "sync") == "sync")
+
 
 def is_on() -> bool:
     job = session.current_if_any()

@@ -39,6 +39,8 @@ def distribute(*, micro_batch_size: int | None = None, **optimizer_options: Any)
             f"kps.distribute has no option {name!r}. It takes micro_batch_size, "
             f"{', '.join(_OPTIONS)}. For a setting, call kps.init({name}=...) before it."
         )
+    if size and optimizer_options.get("mode", "sync") != "sync":
+        raise ValueError("micro_batch_size is for workers that make their steps together.")
     choices = {k: v for k, v in optimizer_options.items() if k not in ("compression",)}
     strategies.choose(
         backend, Options(codec=codec_of(optimizer_options.get("compression"))), **choices

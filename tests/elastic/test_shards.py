@@ -149,9 +149,10 @@ def used(mode, *tasks, fewest=2):
 
 
 @pytest.mark.parametrize("mode", ["async", "local"])
-@pytest.mark.parametrize("workers", [1, 3])
-def test_resume_goes_on_with_each_shard_where_it_was(site, tmp_path, mode, workers):
-    options = {"mode": mode, "backup": [str(tmp_path)], "epochs": 1, "fit": {"batch_size": 1}}
+@pytest.mark.parametrize(("workers", "kind"), [(1, "arrays"), (3, "arrays"), (3, "whole")])
+def test_resume_goes_on_with_each_shard_where_it_was(site, tmp_path, mode, workers, kind):
+    options = {"mode": mode, "backup": [str(tmp_path)], "epochs": 1, "kind": kind}
+    options["fit"] = {"batch_size": 2 if kind == "whole" else 1}
     own = {"worker 0": {"step": {12: TERM}}, "worker 1": {"pause": 0.2}}
     first = start(site, 2, None, options, own, KPS_TRANSPORT="tcp")
     assert [task.wait() for task in first.tasks.values()] == [143, 143]
@@ -172,8 +173,9 @@ def test_checkpoint_of_asynchronous_steps_holds_the_updates_that_it_counts(site,
 
 
 @pytest.mark.parametrize("mode", ["async", "local"])
-def test_kill_at_own_pace_skips_no_row_and_repeats_only_the_latest(site, mode):
-    options = {"mode": mode, "epochs": 2, "pause": 0.02, "fit": {"batch_size": 1}}
+@pytest.mark.parametrize(("kind", "size"), [("arrays", 1), ("whole", 3)])
+def test_kill_at_own_pace_skips_no_row_and_repeats_only_the_latest(site, mode, kind, size):
+    options = {"mode": mode, "epochs": 2, "pause": 0.02, "kind": kind, "fit": {"batch_size": size}}
     job = start(site, 3, 2, options, {"worker 1": {"step": {12: KILL}}}, KPS_TRANSPORT="tcp")
     job.ends_alike("worker 1")
     counts = used(mode, *job.tasks.values())

@@ -11,7 +11,9 @@ from keras import ops
 import kps
 
 options = json.loads(sys.argv[1])
-kps.init()
+chosen = {"mode": options.get("mode", "sync")}
+chosen |= {"sync_every": 2} if chosen["mode"] == "local" else {}
+kps.distribute(**chosen) if options.get("kind") == "whole" else kps.init()
 keras.utils.set_random_seed(5)
 ROWS, kind, mode = 50, options.get("kind", "arrays"), options.get("mode", "sync")
 x, y = np.arange(ROWS, dtype="int32")[:, None], np.cos(np.arange(ROWS, dtype="f"))[:, None]
@@ -68,6 +70,7 @@ data = {
     "endless": lambda: {"x": dataset(repeats=True)},
     "loader": lambda: {"x": loader()},
     "stream": lambda: {"x": loader(is_stream=True)},
+    "whole": lambda: {"x": x, "y": y, "validation_data": (x, y)},
     "own": lambda: own() | {"batch_size": size},
 }[kind]() | options.get("fit", {})
 if "validation" in options and "validation_split" not in data:
@@ -112,9 +115,9 @@ class Telling(keras.callbacks.Callback):
 
 model = Counter()
 model(x[:1])
-chosen = {"mode": mode} | ({"sync_every": 2} if mode == "local" else {})
+optimizer = keras.optimizers.SGD(1.0)
 model.compile(
-    kps.DistributedOptimizer(keras.optimizers.SGD(1.0), **chosen),
+    optimizer if kind == "whole" else kps.DistributedOptimizer(optimizer, **chosen),
     Loss(reduction="sum"),
     metrics=[error],
     **{"run_eagerly": mode == "local"} | options.get("compile", {}),

@@ -90,28 +90,33 @@ def _fit(
 ) -> Any:
     epochs, job = _limited(epochs), session.current()
     resumes = job.replay or any(each.resumes for each in loop_callbacks(callbacks))
-    kind: Any = DealtFeed if setting.for_this_call() else TrainingFeed if resumes else Feed
+    dealing = setting.for_this_call()
+    kind: Any = TrainingFeed if resumes or dealing else Feed
+    kind = DealtFeed if dealing and dealing.in_step else kind
     data, options = (x, y, sample_weight), {"shuffle": shuffle, "class_weight": class_weight}
-    checks: dict[str, Any] = {"listens": read_batch_logs(callbacks)} if kind is DealtFeed else {}
+    checks: dict[str, Any] = {"listens": read_batch_logs(callbacks)} if dealing else {}
     if validation_data is not None:
         validation_data = keras.utils.unpack_x_y_sample_weight(validation_data)
-    if validation_split and validation_data is None and kind is TrainingFeed:
+    if validation_split and validation_data is None and resumes and not dealing:
         options["pick"], checks["pick"] = (_side(validation_split, i) for i in (0, 1))
         validation_data = data
     elif validation_split and validation_data is None:
         data, validation_data = internals.split_validation(data, validation_split)
     # A script that calls fit once for each epoch gets a new order each time.
     salt = 0 if initial_epoch else replica_of(model).updates()
-    if kind is not Feed:
-        options = checks | options | {"epoch": initial_epoch, "salt": salt}
-    feed = kind(model, data, batch_size, steps_per_epoch, **options)
+    options |= {} if kind is Feed else {"epoch": initial_epoch, "salt": salt}
+    feed: Any = None
+    if dealing:  # In any mode, this is what compares the workers' data.
+        feed = DealtFeed(model, data, batch_size, steps_per_epoch, **options | checks)
+    if kind is not DealtFeed:
+        feed = kind(model, data, batch_size, steps_per_epoch, **options)
     feed.rewind()
     run = Run(model, _listed(callbacks, model, feed, verbose, epochs, add_history=True), True)
     size, due = validation_batch_size or batch_size, _Due(validation_freq, initial_epoch)
     validation = _Validation(run, validation_data, size, validation_steps, due)
     if validation_data is not None:  # Now, where a newcomer passes too.
-        validation.prepare(ShardFeed if kind is TrainingFeed else kind, checks)
-    if kind is TrainingFeed:
+        validation.prepare(DealtFeed if dealing else ShardFeed if resumes else Feed, checks)
+    if resumes and not dealing:
         feed.validation = validation.feed
     model.stop_training = False
     model.make_train_function()

@@ -66,7 +66,8 @@ class Step:
         if isinstance(data, Part):
             return self.way.run(data)
         # Under `kps.distribute()`, every worker has all of a batch that was not dealt.
-        is_own = session.has_peers() and not setting.is_on()
+        dealing = session.has_peers() and session.current().dealing
+        is_own = session.has_peers() and not (dealing and (dealing.in_step or not self.trains))
         return self.weighed(data)[0] if is_own else self.plain(data)
 
     def weighed(self, data: Any, totals: Any = None) -> tuple[Any, Weighing]:

@@ -9,10 +9,12 @@ import keras
 from kps.collectives import objects
 from kps.errors import ConfigError
 from kps.frontends import guard
+from kps.frontends.dispatch import DistributedOptimizer
 from kps.frontends.keras import internals, metrics, overlap, step
 from kps.frontends.keras.backends import native
 from kps.frontends.keras.callback_state import running
 from kps.frontends.keras.feed import Feed
+from kps.frontends.keras.optimizer import distributor_of
 from kps.frontends.keras.replica import has_plain_step
 from kps.frontends.keras.run import Run
 from kps.frontends.keras.tables import links
@@ -113,6 +115,7 @@ class KerasTrainer:
         job, model = self._job, self._model
         if self._function and self._function is model.train_function:
             return
+        self._wrap_optimizers()
         model.make_train_function()
         if not job.alone:
             self._replica.synchronize_batch_normalization()
@@ -188,6 +191,12 @@ class KerasTrainer:
 
     def rejoin(self) -> None:
         native.gpu_check.rehearse_if_new()
+
+    def _wrap_optimizers(self) -> None:
+        """Does that under `kps.distribute()`."""
+        for optimizer in self._replica.optimizers() if self._job.dealing else ():
+            if not distributor_of(optimizer):
+                DistributedOptimizer(optimizer, **self._job.dealing.optimizer_options)
 
     def _unmerge(self) -> None:
         own, self._unmerged = self._unmerged, []

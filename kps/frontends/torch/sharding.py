@@ -101,6 +101,12 @@ def seed_of(loader: Any) -> int:
     return int((loader.generator or torch.default_generator).initial_seed())
 
 
+def has_memory(loader: Any) -> bool:
+    """Returns whether a pass may depend on more than the global generators."""
+    has_generator = getattr(loader.sampler, "generator", None) is not None
+    return has_generator or is_stream(loader) or not _is_plain(loader)
+
+
 def is_stream(loader: Any) -> bool:
     return isinstance(loader.dataset, utils.IterableDataset)
 

@@ -152,7 +152,7 @@ class DealtFeed:
         self.walk.seed = order["seed"]
 
     def resume(self, order: dict[str, Any], is_mid_epoch: bool) -> None:
-        """Takes a checkpoint's `order`. One from the end of an epoch fits data of any other size."""
+        """Takes a checkpoint's `order`. One from an epoch's end fits data of any other size."""
         if "job_seed" not in order:
             if is_mid_epoch:
                 fix = "Finish that epoch with kps.shard, as it began, or use another backup_dir."

@@ -6,14 +6,12 @@ from typing import Any
 
 from kps.collectives import objects
 from kps.errors import ConfigError
-from kps.frontends.dispatch import DistributedOptimizer
 from kps.frontends.keras import internals, metrics
 from kps.frontends.keras.backends import native
 from kps.frontends.keras.dealt.feed import DealtFeed, Numbered
 from kps.frontends.keras.dealt.meetings import DIFFERENT
 from kps.frontends.keras.dealt.parts import ByRows
 from kps.frontends.keras.dealt.steps import Steps
-from kps.frontends.keras.optimizer import distributor_of
 from kps.frontends.keras.run import Run
 from kps.frontends.keras.trainer import KerasTrainer
 from kps.replica import sync
@@ -22,8 +20,8 @@ from kps.replica.state import state_of
 from kps.runtime import session
 
 _NO_MODE = (
-    'kps.distribute() deals each batch among workers that make their steps together, so mode="%s" '
-    "does not work under it.\n  Use kps.shard, kps.DistributedOptimizer and the broadcast callback."
+    'An optimizer has mode="%s", but kps.distribute() deals each batch among workers that make '
+    "their steps together.\n  Pass that mode to kps.distribute()."
 )
 
 
@@ -56,9 +54,7 @@ class DealtTrainer(KerasTrainer):
 
     def refresh(self) -> None:
         while not self._function or self._function is not self._model.train_function:
-            for optimizer in self._replica.optimizers():
-                if not distributor_of(optimizer):
-                    DistributedOptimizer(optimizer, **self._job.dealing.optimizer_options)
+            self._wrap_optimizers()
             for strategy in (each for each in self._replica.strategies() if not each.in_step):
                 raise self._job.fail(
                     ConfigError(_NO_MODE % ("local" if strategy.method else "async"))

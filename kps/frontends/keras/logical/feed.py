@@ -27,6 +27,7 @@ from kps.frontends.keras.dealt.backends import native
 from kps.frontends.keras.logical import inputs
 from kps.frontends.keras.logical.calendar import BEGIN, END, REWIND, Calendar
 from kps.frontends.keras.logical.holding import RAGGED, Holding
+from kps.frontends.keras.logical.whole import Whole
 from kps.frontends.keras.replica import replica_of
 from kps.frontends.keras.step import Part
 from kps.frontends.keras.tables import keys, links
@@ -63,6 +64,7 @@ class ShardFeed:
         self._has_tables, steps = bool(links.tables_in(model)), sources.limited(steps)
         options = {"batch_size": batch_size, "steps_per_epoch": steps, "shuffle": shuffle}
         given = inputs.inputs_of(data, pick, options | {"class_weight": class_weight})
+        given = Whole(given) if self._job.dealing else given
         self.holding = Holding(given, steps or 0, model.steps_per_execution, epoch, salt)
         self._calendar = Calendar(given.hooks, epoch)
         self._epoch, self._ahead, self._is_split = -1, 0, pick is not None
@@ -198,7 +200,8 @@ class TrainingFeed(ShardFeed):
     @property
     def exact_length(self) -> int | None:
         is_shared = any(each.parts > 1 for each in self.holding.held())
-        return None if is_shared or self.progress.epoch > self._epoch else self.length
+        is_known = not (is_shared or self._job.dealing or self.progress.epoch > self._epoch)
+        return self.length if is_known else None
 
     @property
     def is_stale(self) -> bool:
@@ -298,8 +301,10 @@ class TrainingFeed(ShardFeed):
     def _batch_in_turn(self, number: int, held: Any) -> tuple[int, Any, int] | None:
         done = self.progress.done
         for shard in sorted((each.shard for each in held), key=done.__getitem__):
-            if batch := self.holding.cursor(shard).at(self._epoch, done[shard]):
-                return number, self._taken(batch, 0, batch.rows), shard
+            while batch := self.holding.cursor(shard).at(self._epoch, done[shard]):
+                if batch.rows:
+                    return number, self._taken(batch, 0, batch.rows), shard
+                self.progress.skip(shard)
         return None
 
 

@@ -264,7 +264,7 @@ class Holding:
         own = _Sight(job.name, 0, 0, "", [])
         for shard in [each.shard for each in self.held()[:1]] + [0] * self.is_cut:
             source = (cursor := self.cursor(shard)).source
-            if first := cursor.walk.peek():
+            if (first := cursor.walk.peek()) and first.rows:
                 leaves = sources.leaves_of(first.take(0, 1))
                 shapes = str([leaf.shape[1:] for leaf in leaves])
                 looks = [] if self.is_cut else _looks_of(source, first)

@@ -47,8 +47,8 @@ class Inputs:
         is_older = origin and origin.generation is not session.current().generation
         return origin.workers if origin and is_older else asking.known_size()
 
-    def as_given(self) -> Source:
-        return self._source_of(self._data)
+    def as_given(self, share: sources.Share = sources.all_rows) -> Source:
+        return self._source_of(self._data, share)
 
     def shard(self, index: int, division: Division, share: sources.Share) -> Source:
         """Only data with an origin has this. `share` tells which rows of a batch are needed."""
@@ -85,7 +85,7 @@ class _Arrays(Inputs):
     def workers(self) -> int:
         return asking.known_size()  # Their batch size is an argument of this call.
 
-    def as_given(self) -> Source:
+    def as_given(self, share: sources.Share = sources.all_rows) -> Source:
         return self._source_of(self._pick(self._data))
 
     def shard(self, index: int, division: Division, share: sources.Share) -> Source:
@@ -103,7 +103,7 @@ class _PyDataset(Inputs):
         self.origin = shards.origin_of(self._x)
         self.hooks = self.origin.whole_of(self._x) if self.origin else self._x
 
-    def as_given(self) -> Source:
+    def as_given(self, share: sources.Share = sources.all_rows) -> Source:
         return self._without_hooks(self._x)
 
     def shard(self, index: int, division: Division, share: sources.Share) -> Source:
@@ -124,6 +124,12 @@ class _Loader(Inputs):
         self._again, loader = sharding.loader_again, self._x
         self.origin, self.seed = sharding.origin_of(loader), sharding.seed_of(loader)
         self.batch, self.shares_seed = loader.batch_size or 0, sharding.is_stream(loader)
+        self._has_memory = sharding.has_memory(loader)
+
+    def as_given(self, share: sources.Share = sources.all_rows) -> Source:
+        source = super().as_given(share)
+        source.has_memory = self._has_memory
+        return source
 
     def shard(self, index: int, division: Division, share: sources.Share) -> Source:
         loader = self._again(self._x, index, division.shards, division.batch)
@@ -141,7 +147,7 @@ class _TfData(Inputs):
         self.origin, self.batch, self.seed = pipeline.origin, pipeline.batch, pipeline.seeds
         self.fixed, self.counts = pipeline.fixed, pipeline.counts
 
-    def as_given(self) -> Source:
+    def as_given(self, share: sources.Share = sources.all_rows) -> Source:
         if not self._pipeline.can_be_rebuilt:
             return super().as_given()
         return _Rebuilt(self._pipeline.passes(None))
