@@ -99,18 +99,18 @@ build/peers/installed:
 	PYTHON=$(PYTHON) benchmarks/setup_peers.sh build/peers
 
 $(VENV)/installed: pyproject.toml setup.py $(ENGINE_SOURCES)
-	$(PYTHON) -m venv $(VENV)
+	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -e '.[tensorflow,test,cuda-headers,ray,tuning,docs,dev]'
 	touch $@ $@-demo
 
 # Both environments build the engine in the same place, so they must not do that at once.
 $(OTHERS)/installed: pyproject.toml setup.py $(ENGINE_SOURCES) | $(if $(CI),$(VENV)/installed)
-	$(PYTHON) -m venv $(OTHERS)
+	test -x $(OTHERS)/bin/pip || $(PYTHON) -m venv $(OTHERS)
 	$(OTHERS)/bin/pip install -q torch==2.13.0 -e '.[jax,test-backends]'
 	touch $@
 
 $(VENV)/installed-demo: pyproject.toml setup.py $(ENGINE_SOURCES)
-	$(PYTHON) -m venv $(VENV)
+	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -e '.[tensorflow,examples]'
 	touch $@
 
