@@ -150,9 +150,9 @@ def test_a_slow_worker_sends_the_steps_that_it_has_when_the_fastest_is_due(plain
     def train():
         counts, plain, is_slow = [], Fragment.send, kps.rank() == 1
 
-        def send(fragment, news):
+        def send(fragment, news, *more):
             counts.extend([fragment.steps] * bool(news.trains))
-            plain(fragment, news)
+            plain(fragment, news, *more)
 
         with mock.patch.object(Fragment, "send", send):
             data = batches(kps.rank(), [4] * (50 if is_slow else 400))

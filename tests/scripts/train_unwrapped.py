@@ -22,7 +22,8 @@ if way == "leave first":
 if way == "predict":
     model.predict(x, verbose=0)
 elif way == "lose the saver":
-    model.fit(x, x[:, 0], callbacks=[kps.callbacks.BroadcastGlobalVariablesCallback(0)], verbose=0)
+    data = kps.shard((np.eye(3), np.arange(3.0)))
+    model.fit(*data, callbacks=[kps.callbacks.BroadcastGlobalVariablesCallback(0)], verbose=0)
     Path(sys.argv[2], str(rank)).touch()
     if rank == 0:
         while len(os.listdir(sys.argv[2])) < kps.size():  # Until every fit has ended.

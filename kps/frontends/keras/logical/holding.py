@@ -304,4 +304,5 @@ def _looks_of(source: Source, first: Batch) -> list[str]:
 
 def _batches(sight: _Sight) -> str:
     is_known = sight.batches is not None and sight.batches < 2**62
-    return f"{sight.batches if is_known else 'an unknown number of'} batches of {sight.rows}"
+    count = sight.batches if is_known else "an unknown number of"
+    return f"{count} {'batch' if count == 1 else 'batches'} of {sight.rows}"
