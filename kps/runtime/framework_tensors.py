@@ -34,7 +34,7 @@ def _torch_taken_apart(torch: Any, tensor: Any) -> tuple[Any, ...]:
     # As bytes, since NumPy lacks some of torch's dtypes.
     def as_bytes(dense: Any) -> tuple[str, list[int], Any]:
         flat = dense.resolve_conj().resolve_neg().contiguous().reshape(-1)
-        data = flat.view(torch.uint8).numpy() if len(flat) else np.zeros(0, "uint8")
+        data = flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
         return str(dense.dtype).removeprefix("torch."), list(dense.shape), data
 
     values, indices = tensor.detach().cpu(), None

@@ -53,7 +53,9 @@ def run(requests: Sequence[Request]) -> Results:
 
 
 def bytes_of(tensor: Tensor) -> Any:
-    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+    # A tensor of one value or none counts as contiguous with any stride.
+    flat = tensor.detach().cpu().contiguous().as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8).numpy()
 
 
 def _unpacked(like: Tensor, parcel: tuple[tuple[int, ...], Any]) -> Tensor:

@@ -137,3 +137,14 @@ def test_alltoall_and_reducescatter_with_their_gradients(pool, way):
         uneven = np.split(x, [0, 1], axis=1)[rank].reshape(-1, 1)
         for result, right in zip(results, [swapped[rank], part, gradient, uneven], strict=True):
             np.testing.assert_array_equal(result, right)
+
+
+@pytest.mark.parametrize("length", [0, 1])
+def test_torch_tensor_with_a_stride_of_zero_can_be_kept_and_sent(pool, length):
+    def exchange():
+        from kps.ops.torch.exchange import bytes_of
+
+        own = torch.ones(1).as_strided((length,), (0,))
+        return len(bytes_of(own)), [each.tolist() for each in kps.allgather_object(own)]
+
+    assert pool.run(exchange) == [(4 * length, [[1.0] * length] * 2)] * 2
