@@ -156,7 +156,8 @@ def as_input(form, arrays, size):
 def await_candidate():
     """Has rank 0 wait until a worker asks to join. The others then wait for it."""
     job = session.current()
-    until(lambda: job.rank or job.presence.has_candidates, "a worker that asks to join")
+    is_back = job.generation.number > 1 and job.size == job.first_size  # It came a step sooner.
+    until(lambda: job.rank or is_back or job.presence.has_candidates, "a worker that asks to join")
 
 
 class After(keras.callbacks.Callback):
