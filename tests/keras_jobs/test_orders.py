@@ -1,10 +1,12 @@
 """No shard overlaps another in silence, however the data is ordered or shuffles itself."""
 
+import contextlib
 import random
 
 import keras
 import numpy as np
 import pytest
+from harness.elastic import await_checkpoints
 from harness.models import BACKEND
 
 import kps
@@ -141,3 +143,27 @@ def test_logs_are_the_whole_jobs_without_the_metric_callback(pool):
         return model.fit(*data, validation_data=data, verbose=0, callbacks=callbacks).history
 
     assert pool.run(logs) == [{"loss": [8], "val_loss": [8]}] * 2
+
+
+@pytest.mark.parametrize("steps", [None, 6])
+def test_stream_in_another_order_resumes_in_mid_epoch_only_if_it_is_cut(pool, tmp_path, steps):
+    def train(first, stops=False):
+        def stop(batch, logs):
+            if stops and batch == 3:
+                await_checkpoints()
+                raise InterruptedError
+
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        model.compile(kps.DistributedOptimizer("sgd"), "mse", run_eagerly=True)
+        rows = (np.array([[i], [i + 1]], "f") / 99 for i in range(first, first + 6))
+        callbacks = [keras.callbacks.LambdaCallback(on_train_batch_begin=stop)]
+        callbacks.append(kps.callbacks.BackupAndRestore(tmp_path, 2))
+        with contextlib.suppress(InterruptedError):
+            model.fit(((x, x) for x in rows), steps_per_epoch=steps, callbacks=callbacks, verbose=0)
+        return int(model.optimizer.iterations)
+
+    pool.run(lambda: train(0, stops=True), 1)
+    if steps:
+        assert pool.run(lambda: train(20), 1) == [6] and "begins otherwise" in pool.logs[0]
+    else:
+        pool.fail(lambda: train(20), kps.ConfigError, "on other data", n=1)

@@ -245,12 +245,15 @@ class Holding:
         return "" if self._is_as(batches, rows, looks) else "on other data, or in other batches"
 
     def _is_as(self, batches: int | None, rows: int, looks: list[str]) -> bool:
-        """Compares this worker's own data with what it was. A stream may be random by design."""
-        own = self._own
+        """Compares this worker's own data with what it was.
+
+        A stream that `steps_per_epoch` cuts may be random by design, and have no place to keep.
+        """
+        own, may_differ = self._own, self._is_stream and bool(self.division.steps)
         is_same = (own.batches, own.rows) == (batches, rows) and shards.look_alike(own.looks, looks)
-        if self._is_stream and not is_same:
+        if may_differ and not is_same:
             logger.warning(_ORDER_UNKNOWN, f"The data of {own.name} begins otherwise than it did")
-        return is_same or self._is_stream
+        return is_same or may_differ
 
     def _following(self, earlier: Division, joins: bool = True) -> Division | None:
         kept = self._asked.following(earlier) if self.is_cut else None
