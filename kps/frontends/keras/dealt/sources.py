@@ -54,7 +54,9 @@ def source_of(data: Any, share: Share, **options: Any) -> Input:
     if isinstance(x, keras.utils.PyDataset):
         return _PyDataset(x, options["shuffle"], options["class_weight"])
     if is_tf(x, "data.Dataset"):
-        return _TfData(internals.tf_batches(adapter)())
+        from kps.frontends.keras.dealt import mapped
+
+        return mapped.source_of(internals.tf_batches(adapter)(), share)
     if is_grain(x):
         return _Grain(x) if hasattr(x, "__getitem__") else Stream(x)
     from kps.frontends.keras.dealt import loaders  # Keras takes no other kind.
@@ -241,15 +243,18 @@ class _Grain(Input):
         return [True] * len(leaves_of(first.evidence))
 
 
-class _TfData(Input):
+class TfData(Input):
     def __init__(self, dataset: Any) -> None:
         (options := tf.data.Options()).deterministic = True
         self._dataset, self.length = dataset.with_options(options), length_of(dataset)
         self.must_be_read = datasets.reshuffles_while_read(dataset)
 
     def open(self, seed: int, start: int) -> Iterator[Batch]:
+        return map(whole, self._elements())
+
+    def _elements(self) -> Iterator[Any]:
         iterators.end_in_background(iterator := iter(self._dataset))
-        return (whole(keras.tree.map_structure(_for_slicing, batch)) for batch in iterator)
+        return (keras.tree.map_structure(_for_slicing, element) for element in iterator)
 
     def evidence(self, first: Batch) -> Any:
         texts = [
