@@ -32,7 +32,7 @@ def one_line_cost(names: Sequence[str]) -> list[Table]:
     table = Table("Milliseconds for a step", ["data", "kps.shard", "kps.distribute", "ratio"])
     for name, elastic in itertools.product(("images", "digits"), (False, True)):
         options = ["-n", 2, *(["--min-workers", 1] if elastic else [])]
-        shard, dealt, ratio = _ends(options, "cost", name, 8)[0]
+        shard, dealt, ratio = _ends(options, "cost", name, 16 if name == "images" else 40)[0]
         label = name + ", with KPS_MIN_WORKERS" * elastic
         table.add(label, f"{1000 * shard:.2f}", f"{1000 * dealt:.2f}", f"{ratio:.3f}")
     return [table]

@@ -221,7 +221,7 @@ def additive(own: Array) -> Array:
 def joined(sums: Array) -> tuple[Array, Array, Array, Array]:
     """For each step: its rows, the length of its loss, that loss, and the value of each term."""
     rows, lengths, rest = sums[:, :3].T
-    counts, values, parts = np.split(sums[:, 3:], 3, axis=1)
+    counts, values, parts = sums[:, 3:].reshape(len(sums), 3, sums.shape[1] // 3 - 1).swapaxes(0, 1)
     divisors = np.where(np.isinf(counts), 1, counts)
     losses = rest / np.maximum(rows, 1) + (parts / divisors).sum(axis=1)
     return rows, np.maximum(lengths, 1), losses, values / divisors

@@ -87,10 +87,10 @@ class Rows:
         self._buffer.scatter_update(tf.IndexedSlices(tf.stop_gradient(row), place))
 
     def drain(self) -> Array:
-        before, self._read = self._read, int(self._written.numpy())
-        capacity = self._buffer.shape[0]
-        places = np.arange(max(before, self._read - capacity), self._read) + 1
-        rows: Array = self._buffer.numpy()[places % capacity]
+        written, buffer = (np.asarray(memoryview(_read(v))) for v in (self._written, self._buffer))
+        before, self._read = self._read, int(written)
+        places = np.arange(max(before, self._read - len(buffer)), self._read) + 1
+        rows: Array = buffer[places % len(buffer)]
         return rows
 
 
@@ -162,8 +162,12 @@ def seeds() -> list[Any]:
 
 
 def copies(variables: list[Any]) -> list[Tensor]:
-    held = (variable.value for variable in variables)
-    return [tf.raw_ops.ReadVariableOp(resource=each.handle, dtype=each.dtype) for each in held]
+    return [_read(variable.value) for variable in variables]
+
+
+def _read(variable: Any) -> Tensor:
+    """Takes a fifth of the time of `read_value`."""
+    return tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
 
 
 def is_constant(value: Any) -> bool:

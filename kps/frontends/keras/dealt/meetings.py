@@ -80,18 +80,22 @@ class Meetings:
             times,
             sums.own() if sums else [],
         ]
-        cancelled, joined = job.counters().cancelled, np.concatenate(list(map(np.ravel, own)))
+        cancelled, joined = job.counters().cancelled, np.concatenate(own, axis=None)
         total = arrays.exchange(Op.SUM, [joined], title="the logs of the latest batches")[0]
         if job.counters().cancelled > cancelled:
             return False
-        (workers, rows), seen, times, rest = np.split(
-            total, np.cumsum([2, self._arrays, times.size])
+        (workers, rows), seen, rest = (
+            total[:2],
+            total[2:][: self._arrays],
+            total[2 + self._arrays :],
         )
+        times, rest = rest[: times.size], rest[times.size :]
         if (workers, rows) != (job.size, job.size * self._rows):
             raise job.fail(ConfigError(DIFFERENT % "their batches differ in number or size"))
-        self._comparison.note(self._seen, seen[:, None] / job.size)
-        if self._comparison.finds_fault(is_final):
-            raise job.fail(ConfigError(DIFFERENT % "their batches differ"))
+        if self._arrays:
+            self._comparison.note(self._seen, seen[:, None] / job.size)
+            if self._comparison.finds_fault(is_final):
+                raise job.fail(ConfigError(DIFFERENT % "their batches differ"))
         if sums:
             sums.take(rest)
         if full:

@@ -4,6 +4,7 @@ After each join, every worker's metrics hold the whole job's state. So the loss 
 nothing that has been joined, and any one of them can save it.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ class MetricSums:
         self._by_rule: dict[str, list[Any]] = {"sum": [], "max": [], "min": []}
         self._logs: list[tuple[loss_log.LossLog, list[Any]]] = []  # Each with its trackers.
         self._widths: list[int] = []
+        self._start = np.zeros(0)  # What `_added` held at the last join.
 
     def begin_step(self, state: sync.Snapshot) -> None:
         """Takes a copy of the metrics' variables, as they are before the step."""
@@ -67,8 +69,10 @@ class MetricSums:
         firsts = np.cumsum([0, *self._calls[:-1]])
         rows = [np.add.reduceat(loss_log.additive(log.rows()), firsts) for log, _ in self._logs]
         self._widths = [each.shape[1] for each in rows]
-        gains = [_value(v) - self._base_of(v) for v in self._by_rule["sum"]]
-        return np.concatenate([np.ravel(each) for each in (*rows, *gains)])
+        self._start = _joined_up(self._base[id(variable)] for variable in self._added)
+        summed = _joined_up(self._read_summed())
+        gains = summed - self._start[len(self._start) - len(summed) :]
+        return _joined_up([*rows, gains])
 
     def take(self, totals: Array) -> None:
         """Gives the metrics the joined state, from the workers' sum of `own`."""
@@ -76,16 +80,15 @@ class MetricSums:
             return
         gains = []
         for (log, trackers), width in zip(self._logs, self._widths, strict=True):
-            sums, totals = np.split(totals, [width * len(self._calls)])
+            sums, totals = totals[: (end := width * len(self._calls))], totals[end:]
             rows, lengths, losses, terms = loss_log.joined(sums.reshape(-1, width))
             weights = rows if log is self._log else lengths
             for values in [losses, *terms.T][: len(trackers)]:
                 gains += [(values * weights).sum(), weights.sum()]
             log.drop_rows()
-        base = np.concatenate([self._base_of(variable).ravel() for variable in self._added])
-        values = [base + np.concatenate([gains, totals])]
+        values = [self._start + np.concatenate([gains, totals])]
         for op, rule in ((Op.MAX, "max"), (Op.MIN, "min")):
-            if own := [_value(variable).ravel() for variable in self._by_rule[rule]]:
+            if own := [_joined_up([variable]) for variable in self._by_rule[rule]]:
                 values += arrays.exchange(op, own, title="merging state").values()
         self._assign(np.concatenate(values))
         self._calls = []
@@ -112,10 +115,8 @@ class MetricSums:
         self._added = [v for each in trackers for v in (each.total, each.count)]
         self._added += self._by_rule["sum"]
         self._assign = native.assigner(self._added + self._by_rule["max"] + self._by_rule["min"])
-
-    def _base_of(self, variable: Any) -> Array:
-        return _value(self._base[id(variable)])
+        self._read_summed = native.copier(self._by_rule["sum"])
 
 
-def _value(variable: Any) -> Array:
-    return np.asarray(encoding.to_array(variable), float)
+def _joined_up(values: Iterable[Any]) -> Array:
+    return np.concatenate([(), *map(encoding.to_array, values)], axis=None, dtype=float)

@@ -1,6 +1,7 @@
 """`Native` for TensorFlow."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,10 +11,12 @@ import tensorflow as tf
 
 from kps.collectives.request import Tensor
 from kps.dealing import chance
+from kps.engine.arrays import Array
 from kps.frontends import hooks
 from kps.runtime import encoding, session
 
 concretely = tf.init_scope
+_OPS_FOR_A_CALL = 16  # So many eager ops take as long as one call of a tf.function.
 
 
 def converted(leaf: Any) -> Tensor:
@@ -21,7 +24,8 @@ def converted(leaf: Any) -> Tensor:
         found = leaf.tocoo()
         indices = np.column_stack([found.row, found.col])
         return tf.sparse.reorder(tf.SparseTensor(indices, found.data, found.shape))
-    return leaf if tf.is_tensor(leaf) else tf.convert_to_tensor(encoding.to_array(leaf))
+    is_own = not isinstance(leaf, np.ndarray) and tf.is_tensor(leaf)
+    return leaf if is_own else tf.constant(encoding.to_array(leaf))
 
 
 def concatenated(tensors: list[Tensor]) -> Tensor:
@@ -34,22 +38,25 @@ def zeros(shape: tuple[int, ...], dtype: str) -> Tensor:
 
 
 def copier(variables: list[Any]) -> Any:
-    def read() -> list[Tensor]:
-        return [_held(variable).read_value() for variable in variables]
+    held = [(each.handle, each.dtype) for each in map(_held, variables)]
 
-    return tf.function(read, autograph=False).get_concrete_function()
+    def read() -> list[Tensor]:
+        return [tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype) for handle, dtype in held]
+
+    is_few = len(held) <= _OPS_FOR_A_CALL
+    return read if is_few else tf.function(read, autograph=False).get_concrete_function()
 
 
 def assigner(variables: list[Any]) -> Any:
-    def assign(vector: Tensor) -> None:
-        held = list(map(_held, variables))
-        parts = tf.split(vector, [each.shape.num_elements() for each in held])
-        for each, part in zip(held, parts, strict=True):
-            each.assign(tf.cast(tf.reshape(part, each.shape), each.dtype), read_value=False)
+    held = [(v.handle, v.dtype.as_numpy_dtype, tuple(v.shape)) for v in map(_held, variables)]
+    ends = np.cumsum([math.prod(shape) for _, _, shape in held]).tolist()
 
-    spec = tf.TensorSpec([None], tf.float64)
-    traced = tf.function(assign, autograph=False).get_concrete_function(spec)
-    return lambda vector: traced(tf.constant(vector))
+    def assign(vector: Array) -> None:
+        for (handle, dtype, shape), start, end in zip(held, [0, *ends], ends, strict=False):
+            value = vector[start:end].reshape(shape).astype(dtype)
+            tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+
+    return assign
 
 
 def _held(variable: Any) -> Any:
