@@ -1,4 +1,4 @@
-"""Puts off the maps before a dataset's `batch`, so that they run on only some rows of each batch."""
+"""Puts off the maps before a `batch`, so that they run on only some of its rows."""
 
 from collections.abc import Callable
 from typing import Any
