@@ -35,6 +35,8 @@ class Member:
     encrypts: bool = False
     always_encrypts: bool = False  # Whether it asks for that even in a job on one machine.
     leaving: bool = False  # Whether it has been told to end, and so is to hand over its tables.
+    threads: int = 0  # Its KPS_THREADS, if that is set.
+    cores: tuple[int, int] = (1, 1)  # As `cores.limits`.
 
     @property
     def task(self) -> str:

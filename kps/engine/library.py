@@ -121,6 +121,7 @@ STATS = (
     "chunked_ns",
     "steps",
     "stalls",
+    "negotiated",
 )
 
 

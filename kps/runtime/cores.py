@@ -17,9 +17,17 @@ def share(processes: int, *, children: bool = False) -> int:
         processes: How many of the job's processes run on this machine.
         children: Whether they are children of this process, and so inherit its binding.
     """
+    return share_within(limits(children), processes)
+
+
+def limits(children: bool = False) -> tuple[int, int]:
+    """Returns the cores that this process may run on, and those of the machine's tasks together."""
     own = len(os.sched_getaffinity(0))
-    common = own if children else max(own, _bound_by_srun())
-    return max(1, min(own, int(min([common, *_quotas()]) / processes)))
+    return own, min([own if children else max(own, _bound_by_srun()), *_quotas()])
+
+
+def share_within(limits: tuple[int, int], processes: int) -> int:
+    return max(1, min(limits[0], limits[1] // processes))
 
 
 def _bound_by_srun() -> int:

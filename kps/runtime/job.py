@@ -236,7 +236,7 @@ class Job:
 
     def _adopt(self, formed: Proposal) -> Plan:
         files.make_room(len(formed.members))
-        self._plan = plan = planning.plan(formed, self._member, self._control.keys, self.settings)
+        self._plan = plan = planning.plan(formed, self._member, self._control.keys)
         self.engine.join(plan, self.settings)
         self.count_steps_from(self._earlier.steps)
         assert self._monitor

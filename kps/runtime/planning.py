@@ -1,5 +1,6 @@
 """From a generation's members to an engine and its plan."""
 
+import collections
 import importlib
 import secrets
 from collections.abc import Iterable
@@ -15,6 +16,7 @@ from kps.errors import ConfigError
 from kps.runtime import cores
 
 _MOST_THREADS = 8
+_MOST_CONNECTIONS = 256  # Each thread has one to each task.
 
 
 def open_engine(cluster: Cluster, settings: Settings, ip: str) -> Engine:
@@ -50,10 +52,12 @@ def member(cluster: Cluster, settings: Settings, engine: Engine, host: str, cont
         gpu=me.type not in SERVING_TYPES and nvidia.may_have_gpu(),
         encrypts=settings.encrypt is not False,
         always_encrypts=settings.encrypt is True,
+        threads=settings.threads or 0,
+        cores=cores.limits(),
     )
 
 
-def plan(formed: Proposal, me: Member, keys: Keys, settings: Settings) -> Plan:
+def plan(formed: Proposal, me: Member, keys: Keys) -> Plan:
     members, generation = formed.members, formed.generation
     first_on: dict[int, int] = {}
     hosts = [
@@ -83,7 +87,7 @@ def plan(formed: Proposal, me: Member, keys: Keys, settings: Settings) -> Plan:
         generation.number,
         keys.for_data(generation.id),
         tracing,
-        settings.threads or _threads(me, formed.machines.count(formed.machines[own])),
+        _threads(formed, shares),
         keys.for_tls(generation.id) if encrypts else None,
         formed.tries_links,
     )
@@ -98,10 +102,20 @@ def _encrypts(formed: Proposal, ips: Iterable[str]) -> bool:
     return formed.members[0].encrypts and not is_one_machine
 
 
-def _threads(me: Member, tasks_here: int) -> int:
-    """A worker leaves most cores to training. The engine uses no more than its links call for."""
-    share = cores.share(tasks_here)
-    return max(1, min(_MOST_THREADS, share // 4 if me.works else share))
+def _threads(formed: Proposal, shares: list[float]) -> int:
+    """Every task has as many, since each thread talks to its like. That is the most that any wants.
+
+    A worker leaves most of its cores to training.
+    """
+    if chosen := max(each.threads for each in formed.members):
+        return chosen
+    tasks_on = collections.Counter(formed.machines)
+    wanted = max(
+        cores.share_within(each.cores, tasks_on[machine]) // (4 if each.works else 1)
+        for each, machine, share in zip(formed.members, formed.machines, shares, strict=True)
+        if each.works or share
+    )
+    return max(1, min(wanted, _MOST_THREADS, _MOST_CONNECTIONS // len(shares)))
 
 
 def machine_of(me: Member, formed: Proposal) -> str:

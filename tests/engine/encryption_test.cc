@@ -15,7 +15,7 @@
 namespace {
 
 // Passes connections on to a port. Once one has carried 100 KB there, `meddle` may change the next
-// full TLS record, which it gets with its header.
+// large record, which it gets with its header.
 class Middleman {
  public:
   Middleman(int port, std::function<void(std::string&)> meddle)
@@ -59,6 +59,10 @@ class Middleman {
     const ssize_t got = recv(way.from, buffer, sizeof buffer, 0);
     if (got > 0)
       seen.append(buffer, got), (way.is_watched ? way.held : way.ready).append(buffer, got);
+    if (way.passed == 0 && !way.held.empty()) {  // The number of the data thread comes first.
+      way.ready += way.held[way.passed++];
+      way.held.erase(0, 1);
+    }
     while (way.held.size() >= 5) {
       const size_t size = 5 + (uint8_t(way.held[3]) << 8 | uint8_t(way.held[4]));
       if (way.held.size() < size) break;

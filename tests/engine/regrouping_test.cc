@@ -76,7 +76,8 @@ TEST_CASE("links that stop in the middle of a frame are kept, and carry right su
       check_sum(*job);
       const std::set<std::string> now = sockets();
       const auto is_open = [&](const std::string& socket) { return now.count(socket) > 0; };
-      CHECK(std::count_if(original.begin(), original.end(), is_open) == left * (left - 1));
+      CHECK(std::count_if(original.begin(), original.end(), is_open) ==
+            left * (left - 1) * apart(left, encrypts).threads);
     }
     job->finish();
   }

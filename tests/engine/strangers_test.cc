@@ -118,6 +118,7 @@ TEST_CASE("strangers at a data port do not stop the job from starting") {
       impostor};
   std::mt19937 random(2);
   while (greetings.size() < 300) greetings.push_back(mutated(impostor, random));
+  for (size_t i = 1; i < greetings.size(); ++i) greetings[i].insert(0, 1, '\0');  // The thread.
   greetings.resize(400);  // The rest say nothing.
   std::vector<Fd> strangers;
   for (const std::string& greeting : greetings) {

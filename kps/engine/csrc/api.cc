@@ -164,7 +164,7 @@ void kps_read_stats(const kps_engine* engine, kps_stats* stats) {
   *stats = {counters.bytes_sent,    counters.bytes_received,      counters.bytes_served,
             counters.exchanges,     counters.cancelled,           counters.wait_nanoseconds,
             counters.chunked_bytes, counters.chunked_nanoseconds, counters.steps,
-            counters.stalls};
+            counters.stalls,        counters.negotiated};
 }
 
 void kps_set_earlier_steps(kps_engine* engine, uint64_t steps) {

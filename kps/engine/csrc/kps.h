@@ -120,7 +120,7 @@ typedef struct {
   int32_t warnings;        // Whether to print stall warnings.
   int32_t tracing;         // Whether to note a timeline. The same on all tasks.
   const char* timeline;    // The file that rank 0 writes it to.
-  int32_t threads;         // How many may share the data path.
+  int32_t threads;         // The data threads. It is the same on every task.
   const uint8_t* tls_key;  // If not null, 32 bytes with which all TCP connections are encrypted.
   int32_t tries_links;  // Whether joining is to find all links that fail, also for large packets.
 } kps_plan;
@@ -164,6 +164,7 @@ typedef struct {
   uint64_t chunked_nanoseconds;  // and for how long any of those was under way.
   uint64_t steps;                // Exchanges of an update's first bucket.
   uint64_t stalls;               // How often this task was asked to report a stall.
+  uint64_t negotiated;           // On rank 0: the exchanges on which it has ruled.
 } kps_stats;
 
 KPS_API int32_t kps_wire_version(void);

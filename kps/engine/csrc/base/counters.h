@@ -40,7 +40,7 @@ struct Counters {
   std::atomic<uint64_t> chunked_bytes{0};
   std::atomic<uint64_t> chunked_nanoseconds{0};
   std::atomic<uint64_t> steps{0}, earlier_steps{0};
-  std::atomic<uint64_t> stalls{0};
+  std::atomic<uint64_t> stalls{0}, negotiated{0};
   std::atomic<uint32_t> rounds{0};
   Waits waits;
 };

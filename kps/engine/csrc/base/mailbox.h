@@ -2,10 +2,10 @@
 
 #include <chrono>
 #include <condition_variable>
-#include <deque>
 #include <functional>
 #include <mutex>
 #include <utility>
+#include <vector>
 
 namespace kps {
 
@@ -20,8 +20,13 @@ class Mailbox {
     arrived_.notify_one();
   }
 
+  std::vector<Letter> take() {
+    std::lock_guard lock(mutex_);
+    return std::exchange(letters_, {});
+  }
+
   // All that has come, after waiting at most `seconds` for the first.
-  std::deque<Letter> collect(double seconds) {
+  std::vector<Letter> collect(double seconds) {
     std::unique_lock lock(mutex_);
     arrived_.wait_for(lock, std::chrono::duration<double>(seconds),
                       [&] { return !letters_.empty(); });
@@ -31,7 +36,7 @@ class Mailbox {
  private:
   std::mutex mutex_;
   std::condition_variable arrived_;
-  std::deque<Letter> letters_;
+  std::vector<Letter> letters_;
 };
 
 }  // namespace kps

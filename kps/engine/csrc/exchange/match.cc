@@ -4,11 +4,14 @@
 #include <cmath>
 
 #include "base/failure.h"
+#include "base/serial.h"
 
 namespace kps {
 namespace {
 
 constexpr uint64_t kLeastSlice = 128 << 10, kMostSlices = 64;
+// Less is not worth waking another thread, and less for each server makes chunks too small.
+constexpr uint64_t kLeastForThread = 512 << 10, kLeastShareForThread = 64 << 10;
 
 Verdict verdict_of(const Plan& plan, uint64_t id, const Offer& first) {
   Verdict verdict;
@@ -16,21 +19,35 @@ Verdict verdict_of(const Plan& plan, uint64_t id, const Offer& first) {
   verdict.op = first.op;
   verdict.dtype = first.dtype;
   verdict.priority = first.priority;
+  verdict.root = first.root;
+  verdict.scatters = first.scatters;
   verdict.total = first.total;
+  verdict.stream = first.stream;
+  verdict.nonce = first.nonce;
+  verdict.codec = first.codec;
   verdict.title = first.title;
-  verdict.members.reserve(plan.worker_count);
-  for (int rank = 0; rank < plan.worker_count; ++rank) {
-    verdict.members.push_back({rank, first.total});
+  verdict.members.resize(plan.count_of(first.parties));
+  for (size_t i = 0; i < verdict.members.size(); ++i) {
+    Member& member = verdict.members[i];
+    member.rank = first.parties.empty() ? i : first.parties[i];
+    member.bytes = first.total;
+    if (first.sizes.empty()) continue;
+    const Size& size = first.sizes.at(first.sizes.size() > 1 ? i : 0);
+    member = {member.rank, size.bytes, size.rows, 1, size.count, size.splits};
   }
   return verdict;
 }
 
 Verdict verdict_of(const Plan& plan, uint64_t id, const std::map<int, Offer>& by_host) {
   Verdict verdict = verdict_of(plan, id, by_host.begin()->second);
-  for (const auto& [host, offer] : by_host) {
-    verdict.window.widen(offer.window);
-    for (size_t i = 0; i < offer.counts.size(); ++i) {
-      verdict.members[plan.host_workers[host].at(i)].count = offer.counts[i];
+  for (const auto& entry : by_host) verdict.window.widen(entry.second.window);
+  std::vector<int> seen(plan.task_count());  // By host.
+  for (Member& member : verdict.members) {
+    const int host = plan.tasks.at(member.rank).host;
+    if (const auto offer = by_host.find(host); offer != by_host.end()) {
+      const Offer::Voice& voice = offer->second.voices.at(seen[host]++);
+      member.count = voice.count;
+      member.weight = voice.weight;
     }
   }
   return verdict;
@@ -69,6 +86,8 @@ std::vector<Part> all_to_all(const std::vector<Member>& members) {
 
 }  // namespace
 
+uint64_t nonce_of(const Key& key) { return siphash({}, encode(key).view()); }
+
 std::vector<Part> parts_of(const Verdict& verdict) {
   const std::vector<Member>& members = verdict.members;
   if (verdict.total == 0 || verdict.ruling == kCancelled) return {};
@@ -105,6 +124,7 @@ std::vector<double> factors_of(const std::vector<Member>& members) {
 }
 
 Match::Match(const Plan& plan, Verdict verdict) : Verdict(std::move(verdict)) {
+  spread(plan);
   const std::vector<double> overall = factors_of(members);
   std::map<int, std::vector<size_t>> by_host;
   for (size_t i = 0; i < members.size(); ++i) {
@@ -138,11 +158,37 @@ Match::Match(const Plan& plan, uint64_t id, const std::map<int, Offer>& by_host)
 }
 
 Match::Match(const Plan& plan, uint64_t id, const Offer& own)
-    : Verdict(verdict_of(plan, id, own)), sole_server(own.sole_server) {}
+    : Verdict(verdict_of(plan, id, own)), sole_server(own.sole_server) {
+  spread(plan);
+}
 
+// What is kept for a stream stays on its threads.
+void Match::spread(const Plan& plan) {
+  const uint64_t least = std::max(kLeastForThread, kLeastShareForThread * plan.servers.size());
+  if (total >= least) {
+    threads = std::min<uint64_t>(plan.threads, total / least);
+    first_thread_ = (stream != 0 ? stream : nonce) % plan.threads;
+  }
+  const int hosts = is_all_to_all(op) ? 2 * plan.worker_hosts : 1;  // A chunk keeps only two busy.
+  window = {window.stripe * hosts / threads, window.ahead * hosts / threads};
+}
+
+// A codec's blocks begin where the whole share does, so its bits do not depend on the threads.
 Range Match::share_of(const Plan& plan, int server) const {
-  return sole_server < 0 ? plan.range_of(server, total)
-                         : Range{0, server == sole_server ? total : 0};
+  if (sole_server >= 0) return {0, server == sole_server ? total : 0};
+  const Range whole = plan.range_of(server, total);
+  const auto cut = [&](int place) {
+    const uint64_t blocks = whole.size() * place / threads / kCodecBlockBytes;
+    return place >= threads ? whole.end : whole.begin + blocks * kCodecBlockBytes;
+  };
+  const int place = place_of(plan, plan.thread);
+  return {cut(place), cut(place + 1)};
+}
+
+bool Match::concerns(const Group& group, Range share, uint64_t offset) const {
+  const Part& part = part_at(offset);
+  const auto concerns = [&](int rank) { return part.concerns(rank, share); };
+  return std::any_of(group.ranks.begin(), group.ranks.end(), concerns);
 }
 
 const Match::Group* Match::group_on(int host) const {

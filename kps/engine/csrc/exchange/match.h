@@ -30,7 +30,14 @@ struct Part {
 
   bool is_from(int rank) const { return source < 0 || source == rank; }
   bool is_for(int rank) const { return target < 0 || target == rank; }
+  // Whether that worker hears of its chunks within a server's share. All hear of a share's first
+  // part, so that none is done before its offer has reached every server.
+  bool concerns(int rank, Range share) const {
+    return is_from(rank) || is_for(rank) || range.begin <= share.begin;
+  }
 };
+
+uint64_t nonce_of(const Key& key);
 
 // In order, and none of them empty.
 std::vector<Part> parts_of(const Verdict& verdict);
@@ -48,28 +55,51 @@ struct Match : Verdict {
   };
 
   Match(const Plan& plan, Verdict verdict);
-  // Among all workers. `by_host` has the offers whose counts are known here.
+  // `by_host` has the offers whose counts are known here.
   Match(const Plan& plan, uint64_t id, const std::map<int, Offer>& by_host);
   // As much as a worker needs to know of its own offer, which is no groups.
   Match(const Plan& plan, uint64_t id, const Offer& own);
 
+  // The bytes that one server sums on the plan's thread.
   Range share_of(const Plan& plan, int server) const;
+  bool runs_on(const Plan& plan, int thread) const { return place_of(plan, thread) < threads; }
   const Group* group_on(int host) const;
   const Part& part_at(uint64_t offset) const;
   bool is_for_host(const Plan& plan, int host, uint64_t offset) const;
+  bool concerns(const Group& group, Range share, uint64_t offset) const;
+  // How many of those bytes lie in parts for which `holds`.
+  template <typename Condition>
+  uint64_t bytes_where(Range range, Condition holds) const {
+    uint64_t bytes = 0;
+    for (uint64_t at = range.begin, end; at < range.end; at = end) {
+      const Part& part = part_at(at);
+      end = std::min(part.range.end, range.end);
+      bytes += holds(part) ? end - at : 0;
+    }
+    return bytes;
+  }
 
   // Neither step is needed where it has a single input.
   Reduction within(const Group& group) const;
   Reduction across_hosts() const;
 
   // For a codec. `own` tells apart those that encode one chunk.
-  Seed seed(uint64_t offset, int own) const { return {id, offset, uint64_t(own)}; }
+  Seed seed(uint64_t offset, int own) const { return {nonce, offset, uint64_t(own)}; }
   int weight() const;
 
   std::vector<Part> parts = parts_of(*this);
   std::vector<Group> groups;
   int sole_server = -1;  // If not negative, it sums all.
+  int threads = 1;       // How many data threads have a part of it.
   double since = now();
+
+ private:
+  void spread(const Plan& plan);
+  int place_of(const Plan& plan, int thread) const {
+    return (thread + plan.threads - first_thread_) % plan.threads;
+  }
+
+  int first_thread_ = 0;
 };
 
 }  // namespace kps

@@ -51,6 +51,9 @@ struct Window {
   }
 };
 
+// An exchange is small when all workers' data together is a light load for the negotiator's link.
+constexpr uint64_t kSmallExchange = 64 << 10;
+
 // A worker has started an exchange, and tells the negotiator.
 struct Announce {
   Key key;
@@ -83,23 +86,64 @@ struct Announce {
   bool is_poll() const { return op == KPS_GATHER && argument == KPS_POLL; }
   bool is_last_words() const { return is_poll() && key.name.rfind(KPS_LAST_WORDS, 0) == 0; }
   bool scatters() const { return op <= KPS_MAX && argument == KPS_SCATTER; }
+  bool has_a_part_for_each() const {
+    return op == KPS_ALLTOALL || op == KPS_ALLTOALLV || scatters();
+  }
+  // Whether the workers may give different numbers of rows, and all get to know them.
+  bool has_own_size() const { return (op == KPS_GATHER && !is_poll()) || op == KPS_ALLTOALLV; }
+  bool is_small(int workers) const { return bytes * workers <= kSmallExchange; }
 };
 
-// A worker has started a reduction, or all workers of a host have, and tell those who sum it.
+// What one worker gives, where every task must know that before it sends anything.
+struct Size {
+  uint64_t bytes = 0;
+  int64_t rows = 0;
+  std::vector<int32_t> splits;
+  double count = 1;
+
+  bool operator==(const Size& other) const {
+    return std::tie(bytes, rows, splits, count) ==
+           std::tie(other.bytes, other.rows, other.splits, other.count);
+  }
+  template <class Io>
+  void fields(Io& io) {
+    io(bytes, rows, splits, count);
+  }
+};
+
+// A worker has started an exchange, or all workers of a host have, and tell those who sum it.
 struct Offer {
+  // As in Announce.
+  struct Voice {
+    double count = 1;
+    int32_t weight = 1;
+
+    template <class Io>
+    void fields(Io& io) {
+      io(count, weight);
+    }
+  };
+
   uint64_t digest = 0;  // Of the key, and of all that workers must agree on.
-  int32_t op = 0, dtype = 0, priority = 0;
-  int32_t sole_server = -1;
-  uint64_t total = 0;
+  // These are as in Verdict.
+  int32_t op = 0, dtype = 0, priority = 0, root = 0;
+  uint8_t scatters = 0;
+  uint64_t total = 0, stream = 0, nonce = 0;
+  Codec codec;
   Window window;
-  std::string title;           // Only for the timeline.
-  std::vector<double> counts;  // Those of the workers, in rank order.
-  std::string data;            // A worker's, if it is small.
-  uint64_t unasked = 0;        // How much of the server's share a host sends without a grant.
+  std::string title;
+
+  int32_t sole_server = -1;
+  std::vector<int32_t> parties;  // Empty for all workers.
+  std::vector<Size> sizes;       // Each member's, or one for all. Empty if none are needed.
+  std::vector<Voice> voices;     // Those of the workers, in rank order.
+  std::string data;              // A worker's, if it is small.
+  uint64_t unasked = 0;          // How much of the server's share a host sends without a grant.
 
   template <class Io>
   void fields(Io& io) {
-    io(digest, op, dtype, priority, sole_server, total, window, title, counts, data, unasked);
+    io(digest, op, dtype, priority, root, scatters, total, stream, nonce, codec, window, title,
+       sole_server, parties, sizes, voices, data, unasked);
   }
 };
 
@@ -156,11 +200,12 @@ struct Verdict {
   uint64_t stream = 0;
   Codec codec;  // The one that is in fact used.
   uint8_t weights_use = kNoWeights;
+  uint64_t nonce = 0;  // Follows from the key alone, so it is the same in every run.
 
   template <class Io>
   void fields(Io& io) {
     io(key, ruling, id, op, dtype, priority, root, total, scatters, zeros, window, title, members,
-       data, stream, codec, weights_use);
+       data, stream, codec, weights_use, nonce);
   }
 };
 

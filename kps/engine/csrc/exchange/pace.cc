@@ -49,9 +49,12 @@ uint64_t chunk_size(const Plan& plan, const Match& match, int server) {
 }
 
 uint64_t unasked_chunk_size(const Plan& plan, const Match& match, int server, uint64_t done) {
-  if (match.sole_server >= 0) return kMaxChunk;
-  if (match.total <= kFirstStripe) return kMaxChunk;
-  return aligned(std::max<uint64_t>(plan.tasks[server].share * 2 * kLeastStripe, done / 4));
+  if (match.sole_server >= 0 || match.total <= kFirstStripe) return kMaxChunk;
+  const uint64_t least = plan.tasks[server].share * 2 * kLeastStripe;
+  if (!match.codec) return aligned(std::max(least, done / 4));
+  const uint64_t blocks =
+      std::max(least / match.codec.encoded_size(kCodecBlockBytes), done / 4 / kCodecBlockBytes);
+  return std::clamp(blocks * kCodecBlockBytes, kCodecBlockBytes, kMaxChunk);
 }
 
 // A server asks for more than the usual size only where it expects zeros.
@@ -67,6 +70,8 @@ void Load::add(const Match& match, const Header& chunk) {
   bytes_ += weight_of(match, chunk);
 }
 
+void Load::pass_over(const Match& match, const Header& chunk) { bytes_ += weight_of(match, chunk); }
+
 void Load::remove(const Match& match, const Header& chunk) {
   --chunks_;
   bytes_ -= weight_of(match, chunk);
@@ -74,7 +79,7 @@ void Load::remove(const Match& match, const Header& chunk) {
 
 // Grants would cost it a second round trip, and so hide the rate that could spare them.
 bool Load::has_room_for_all(const Match& match) const {
-  const uint64_t share = match.share_of(plan_, server_).size();
+  const uint64_t share = match.codec.encoded_size(match.share_of(plan_, server_).size());
   return bytes_ + share <= kBurstWindows * plan_.tasks[server_].share * match.window.ahead;
 }
 

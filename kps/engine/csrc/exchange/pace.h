@@ -33,6 +33,7 @@ class Load {
   Load(const Plan& plan, int server) : plan_(plan), server_(server) {}
 
   void add(const Match& match, const Header& chunk);
+  void pass_over(const Match& match, const Header& chunk);  // It is other hosts' to send.
   void remove(const Match& match, const Header& chunk);
   bool has_room_for_all(const Match& match) const;
   bool is_at_most() const { return chunks_ >= kLongWindow; }

@@ -4,30 +4,34 @@
 
 #include "base/serial.h"
 #include "flow/packing.h"
-#include "flow/shared_work.h"
 
 namespace kps {
 
 void Relay::on_match(const std::shared_ptr<const Match>& match) {
   const int host = plan_.tasks[plan_.self].host;
   Job job{match, match->group_on(host), {}};
+  job.is_matched = !(match->id & kOffered);
   for (int server : plan_.servers) {
-    const uint64_t share = match->share_of(plan_, server).size();
-    if (!job.group || share == 0 || plan_.relay_for(server, host) != plan_.self) continue;
+    if (!job.group || plan_.relay_for(server, host) != plan_.self) continue;
+    const Range share = match->share_of(plan_, server);
+    if (share.size() == 0) continue;
     job.servers.push_back(server);
-    job.bytes_left += share;
+    job.bytes_left += match->bytes_where(share, [&](const Part& part) {
+      return match->concerns(*job.group, share, part.range.begin);
+    });
   }
   if (job.bytes_left > 0) jobs_[match->id] = std::move(job);
 }
 
 void Relay::on_offer(int rank, uint64_t id, Offer offer) {
-  Offers::Set all = offers_.add(id, rank, std::move(offer));
+  const int host = plan_.tasks[plan_.self].host, expected = plan_.count_on(host, offer.parties);
+  Offers::Set all = offers_.add(id, rank, std::move(offer), expected);
   if (all.empty()) return;
   Offers::Set of_host;
-  Offer& joint = of_host[plan_.tasks[plan_.self].host] = all.begin()->second;
+  Offer& joint = of_host[host] = all.begin()->second;
   joint.data.clear();
   for (auto other = std::next(all.begin()); other != all.end(); ++other) {
-    joint.counts.push_back(other->second.counts.at(0));
+    joint.voices.push_back(other->second.voices.at(0));
     joint.window.widen(other->second.window);
   }
   const auto match = std::make_shared<const Match>(plan_, id, of_host);
@@ -43,18 +47,24 @@ void Relay::offer_to(int server, const Match& match, Offer offer) {
   Header header = Header().as(Type::kHostOffer);
   header.exchange = match.id;
   const Range share = match.share_of(plan_, server);
+  const Match::Group& group = *match.group_on(plan_.tasks[plan_.self].host);
   std::vector<Header> chunks;
   Load load = loads_[server];
   const bool is_far = !plan_.same_host(server, plan_.self), all_fits = load.has_room_for_all(match);
   while (is_far && offer.unasked < share.size() &&
          !(all_fits ? load.is_at_most() : load.fills_window(match))) {
-    Header& chunk = chunks.emplace_back(header);
-    chunk.lane = (chunks.size() - 1) % plan_.lanes;
+    Header chunk = header;
+    chunk.lane = chunks.size() % plan_.lanes;
     chunk.offset = share.begin + offer.unasked;
+    const uint64_t end = std::min(share.end, match.part_at(chunk.offset).range.end);
     chunk.length =
-        std::min(unasked_chunk_size(plan_, match, server, offer.unasked), share.end - chunk.offset);
+        std::min(unasked_chunk_size(plan_, match, server, offer.unasked), end - chunk.offset);
     offer.unasked += chunk.length;
-    load.add(match, chunk);
+    if (match.concerns(group, share, chunk.offset)) {
+      load.add(match, chunks.emplace_back(chunk));
+    } else {
+      load.pass_over(match, chunk);
+    }
   }
   transport_.send(server, header, encode(offer));
   for (const Header& chunk : chunks) on_grant(server, chunk);
@@ -66,7 +76,12 @@ void Relay::on_withdraw(int rank, uint64_t id) {
   if (!job) return;
   for (auto entry = chunks_.lower_bound({id, 0}); entry != chunks_.lower_bound({id, ~0ull});) {
     Chunk& chunk = entry->second;
-    loads_[chunk.server].remove(*job.mapped().match, chunk.header);
+    const Match& match = *job.mapped().match;
+    loads_[chunk.server].remove(match, chunk.header);
+    if (!chunk.residuals.empty()) {
+      std::copy(chunk.residuals.begin(), chunk.residuals.end(),
+                residuals_.of(match, chunk.server, chunk.header));
+    }
     chunk.job = nullptr;
     // A worker may still be writing to its slot.
     entry = chunk.awaited == 0 ? chunks_.erase(entry) : std::next(entry);
@@ -78,23 +93,25 @@ void Relay::on_withdraw(int rank, uint64_t id) {
   }
 }
 
-// Every member is asked, also one with nothing to send: its answer shows that it keeps up, which
-// bounds the slots in use.
+// A target is asked even if it has nothing to send: its answer shows that it keeps up, which bounds
+// the slots in use.
 void Relay::on_grant(int server, const Header& header) {
   Job& job = jobs_.at(header.exchange);
-  const std::vector<int>& ranks = job.group->ranks;
-  const bool alone = ranks.size() == 1 && ranks[0] == plan_.self;
-  Chunk& chunk = chunks_[{header.exchange, header.offset}] = {server, header, &job, alone};
+  const Part& part = job.match->part_at(header.offset);
+  const Range share = job.match->share_of(plan_, server);
+  Chunk& chunk = chunks_[{header.exchange, header.offset}] = {server, header, &job, {}};
+  std::copy_if(job.group->ranks.begin(), job.group->ranks.end(), std::back_inserter(chunk.ranks),
+               [&](int rank) { return part.concerns(rank, share); });
   loads_[server].add(*job.match, header);
-  for (int rank : ranks) {
-    const bool sends = job.match->part_at(header.offset).is_from(rank);
+  for (int rank : chunk.ranks) {
+    const bool sends = part.is_from(rank);
     if (rank == plan_.self) {
       if (sends) chunk.inputs.push_back(worker_.input(header));
       continue;
     }
     if (const auto offer = job.offers.find(rank);
         offer != job.offers.end() && offer->second.data.size() == header.length) {
-      chunk.inputs.emplace_back(offer->second.data.data(), header.length);
+      if (sends) chunk.inputs.emplace_back(offer->second.data.data(), header.length);
       continue;
     }
     if (sends) {
@@ -120,19 +137,13 @@ void Relay::push(Chunk& chunk) {
   Bytes data;
   if (chunk.inputs.size() > 1) {
     if (chunk.slot.size() == 0) chunk.slot = pool_.take(chunk.header.length);
-    reduce(transport_.team(), match.within(*chunk.job->group), chunk.inputs, chunk.slot);
+    reduce(match.within(*chunk.job->group), chunk.inputs, chunk.slot);
     data = chunk.slot;
   } else if (chunk.inputs.size() == 1) {
     data = chunk.inputs[0];
   }
   chunk.inputs.clear();
-  if (match.codec) {  // A compressed chunk holds a mean, since a sum could overflow.
-    const Bytes sum =
-        std::exchange(data, pool_.take(match.codec.encoded_size(chunk.header.length)));
-    match.codec.encode(sum, chunk.job->group->factor / chunk.job->group->weight,
-                       residuals_.of(match, chunk.server, chunk.header),
-                       match.seed(chunk.header.offset, plan_.self), data.data());
-  }
+  if (match.codec) data = encoded(chunk, data);
   Header header = chunk.header.as(Type::kPush);
   if (!plan_.same_host(chunk.server, plan_.self)) {
     const std::optional<Bytes> packed = packed_form(match, data, pool_);
@@ -140,6 +151,21 @@ void Relay::push(Chunk& chunk) {
     if (packed) data = *packed;
   }
   transport_.send(chunk.server, header, std::move(data));
+}
+
+// A compressed chunk holds a mean, since a sum could overflow. The server weighs the hosts, unless
+// there are residuals: those must be in units of the joined gradient, whatever later counts are.
+Bytes Relay::encoded(Chunk& chunk, const Bytes& sum) {
+  const Job& job = *chunk.job;
+  const Match& match = *job.match;
+  float* const residuals = residuals_.of(match, chunk.server, chunk.header);
+  if (residuals && !job.is_matched) {
+    chunk.residuals.assign(residuals, residuals + chunk.header.length / sizeof(float));
+  }
+  const Bytes result = pool_.take(match.codec.encoded_size(chunk.header.length));
+  match.codec.encode(sum, (residuals ? job.group->factor : 1) / job.group->weight, residuals,
+                     match.seed(chunk.header.offset, plan_.self), result.data());
+  return result;
 }
 
 Bytes Relay::landing(const Header& header) {
@@ -150,7 +176,10 @@ Bytes Relay::landing(const Header& header) {
 }
 
 Bytes Relay::place_of_result(Chunk& chunk) {
-  if (chunk.alone) return worker_.output(chunk.header);
+  const bool is_alone = chunk.ranks.size() == 1 && chunk.ranks[0] == plan_.self;
+  if (is_alone || chunk.job->match->part_at(chunk.header.offset).target == plan_.self) {
+    return worker_.output(chunk.header);
+  }
   if (chunk.slot.size() > 0) return chunk.slot;
   return chunk.slot = transport_.lendable(chunk.header.length);
 }
@@ -158,6 +187,7 @@ Bytes Relay::place_of_result(Chunk& chunk) {
 void Relay::on_result(const Header& header, const Bytes& result) {
   Chunk& chunk = chunk_of(header);
   loads_[chunk.server].remove(*chunk.job->match, chunk.header);
+  chunk.job->is_matched = true;
   chunk.header.age = header.age;
   chunk.header.packed = header.packed;
   const Match& match = *chunk.job->match;
@@ -170,10 +200,10 @@ void Relay::on_result(const Header& header, const Bytes& result) {
   } else if (header.packed) {
     unpack(result, landed);
   } else {
-    copy(transport_.team(), result, landed);
+    landed.copy_from(result);
   }
   bool is_member = false;
-  for (int rank : chunk.job->group->ranks) {
+  for (int rank : chunk.ranks) {
     if (rank == plan_.self) {
       is_member = true;
     } else if (chunk.by_copy || !part.is_for(rank)) {
@@ -185,7 +215,7 @@ void Relay::on_result(const Header& header, const Bytes& result) {
     }
   }
   if (is_member) {
-    copy(transport_.team(), landed, worker_.output(chunk.header));
+    worker_.output(chunk.header).copy_from(landed);
     worker_.on_delivered(chunk.header);
   }
   if (chunk.awaited == 0) retire(chunk);

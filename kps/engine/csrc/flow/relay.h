@@ -22,7 +22,7 @@ class Relay {
         worker_(worker),
         pool_(pool),
         residuals_(plan),
-        offers_(plan.workers_beside(plan.self).size()) {
+        offers_(transport) {
     for (int server = 0; server < plan.task_count(); ++server) loads_.emplace_back(plan, server);
   }
 
@@ -47,21 +47,25 @@ class Relay {
     std::vector<int> servers;
     uint64_t bytes_left = 0;
     Offers::Set offers = {};  // They may hold the data.
+    bool is_matched = false;  // Until then an offer may be withdrawn.
   };
   struct Chunk {
     int server;
     Header header;
-    Job* job;    // Null once it is withdrawn.
-    bool alone;  // Whether this task is the only member on the host.
+    Job* job;                // Null once it is withdrawn.
+    std::vector<int> ranks;  // The members on this host that it concerns.
     std::vector<Bytes> inputs = {};
     Bytes slot = {};  // Holds the host's sum, and later the result.
     int awaited = 0;
     bool by_copy = false;  // The data came with the offers, and the result goes back in a frame.
+    std::vector<float> residuals =
+        {};  // As they were before it was encoded, if it may be withdrawn.
   };
 
   Chunk& chunk_of(const Header& header) { return chunks_.at({header.exchange, header.offset}); }
   void offer_to(int server, const Match& match, Offer offer);
   void push(Chunk& chunk);
+  Bytes encoded(Chunk& chunk, const Bytes& sum);
   Bytes place_of_result(Chunk& chunk);
   void retire(const Chunk& chunk);
 

@@ -5,7 +5,6 @@
 
 #include "base/clock.h"
 #include "flow/packing.h"
-#include "flow/shared_work.h"
 
 namespace kps {
 namespace {
@@ -25,7 +24,8 @@ void Server::on_match(const std::shared_ptr<const Match>& match, const Offers::S
 }
 
 void Server::on_offer(int relay, uint64_t id, Offer offer) {
-  const Offers::Set all = offers_.add(id, plan_.tasks[relay].host, std::move(offer));
+  const int expected = plan_.hosts_of(offer.parties);
+  const Offers::Set all = offers_.add(id, plan_.tasks[relay].host, std::move(offer), expected);
   if (!all.empty()) on_match(std::make_shared<const Match>(plan_, id, all), all);
 }
 
@@ -91,7 +91,10 @@ void Server::grant() {
     if (auto early = unasked_.extract(place)) chunk.by_host = std::move(early.mapped());
 
     std::vector<int> relays;
+    const Range share = job.match->share_of(plan_, plan_.self);
     for (const Match::Group& group : job.match->groups) {
+      if (!job.match->concerns(group, share, header.offset)) continue;
+      ++chunk.hosts;
       if (header.offset < job.unasked[group.host]) continue;
       relays.push_back(plan_.relay_for(plan_.self, group.host));
     }
@@ -123,12 +126,12 @@ void Server::on_push(int relay, const Header& header, Bytes data) {
 
 void Server::sum_if_whole(Place place) {
   const Chunk& open = chunks_.at(place);
-  if (open.by_host.size() < open.match->groups.size()) return;
+  if (open.by_host.size() < open.hosts) return;
 
   const Chunk chunk = std::move(chunks_.extract(place).mapped());
   const Match& match = *chunk.match;
   load_.remove(match, chunk.header);
-  const int relay = plan_.relay_for(plan_.self, match.groups[0].host);
+  const int relay = plan_.relay_for(plan_.self, chunk.by_host.begin()->first);
   // An update is worked out in its result, which must then not be the worker's input.
   const bool needs_own =
       chunk.by_host.size() > 1 || relay != plan_.self || match.weights_use == kUpdate;
@@ -166,7 +169,7 @@ Bytes Server::combine(const Chunk& chunk, bool needs_own) {
   }
   if (result.size() == 0) result = pool_.take(chunk.header.length);
   if (inputs.size() > 1) {
-    reduce(transport_.team(), chunk.match->across_hosts(), inputs, result);
+    reduce(chunk.match->across_hosts(), inputs, result);
   } else {
     result.copy_from(inputs.at(0));
   }
@@ -179,16 +182,19 @@ Bytes Server::combine_encoded(const Chunk& chunk) {
   const Bytes result = pool_.take(match.codec.encoded_size(header.length));
   if (match.codec.is_linear()) {
     std::vector<Bytes> inputs;
+    Reduction how{KPS_FLOAT32, KPS_SUM, match.weight()};
     for (const Match::Group& group : match.groups) {
-      inputs.insert(inputs.end(), group.weight, chunk.by_host.at(group.host));
+      inputs.push_back(chunk.by_host.at(group.host));
+      how.weights.push_back(group.weight * group.factor);
     }
-    reduce({KPS_FLOAT32, KPS_SUM, match.weight()}, inputs, result);
+    reduce(how, inputs, result);
     return result;
   }
   const Bytes sum = pool_.take(header.length);
   const Seed seed = match.seed(header.offset, plan_.task_count());
   for (const Match::Group& group : match.groups) {
-    match.codec.decode(chunk.by_host.at(group.host).data(), group.weight,
+    const double factor = match.codec.has_feedback() ? 1 : group.factor;
+    match.codec.decode(chunk.by_host.at(group.host).data(), group.weight * factor,
                        &group != &match.groups[0], seed, sum);
   }
   match.codec.encode(sum, 1.0f / match.weight(), residuals_.of(match, plan_.self, header), seed,

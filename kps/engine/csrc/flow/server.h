@@ -24,7 +24,7 @@ class Server {
         timeline_(timeline),
         residuals_(plan),
         weights_(plan),
-        offers_(plan.worker_hosts),
+        offers_(transport),
         load_(plan, plan.self) {}
 
   void on_match(const std::shared_ptr<const Match>& match, const Offers::Set& offers = {});
@@ -53,6 +53,7 @@ class Server {
     std::map<int, Bytes> by_host;
     double job_since;                 // Zero for all but the last chunk of a job.
     std::shared_ptr<double> density;  // That of its job.
+    size_t hosts = 0;                 // How many it concerns.
   };
 
   using Jobs = std::map<std::pair<int32_t, uint64_t>, Job>;  // By priority, then by age.

@@ -17,24 +17,23 @@ void erase_where(Map& map, Condition holds) {
 
 float* Residuals::of(const Match& match, int server, const Header& chunk) {
   if (!match.codec.has_feedback()) return nullptr;
-  const Range share = plan_.range_of(server, match.total);
+  const Range share = match.share_of(plan_, server);
   Kept& kept = kept_[{match.stream, server}];
-  kept.used = match.id;
+  kept.used = shares_ += chunk.offset == share.begin;
   if (kept.values.size() != share.size() / sizeof(float)) {
     kept.values.assign(share.size() / sizeof(float), 0);
-    erase_where(kept_,
-                [&](const Kept& other) { return other.used + kMostIdleExchanges < match.id; });
+    const uint64_t most = kMostIdleExchanges * plan_.servers.size();
+    erase_where(kept_, [&](const Kept& other) { return other.used + most < shares_; });
   }
   return kept.values.data() + (chunk.offset - share.begin) / sizeof(float);
 }
 
 Bytes Weights::part_of(const Kept& kept, const Match& match, const Header& chunk) const {
-  return kept.values.slice(chunk.offset - plan_.range_of(plan_.self, match.total).begin,
-                           chunk.length);
+  return kept.values.slice(chunk.offset - match.share_of(plan_, plan_.self).begin, chunk.length);
 }
 
 void Weights::seed(const Match& match, const Header& chunk, const Bytes& mean) {
-  const uint64_t size = plan_.range_of(plan_.self, match.total).size();
+  const uint64_t size = match.share_of(plan_, plan_.self).size();
   Kept& kept = kept_[match.stream];
   kept.workers = match.members.size();
   kept.round = match.key.round;

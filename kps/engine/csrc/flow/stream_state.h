@@ -19,11 +19,12 @@ class Residuals {
  private:
   struct Kept {
     std::vector<float> values;
-    uint64_t used = 0;  // The id of the last exchange.
+    uint64_t used = 0;  // What `shares_` was at its last use.
   };
 
   const Plan& plan_;
   std::map<std::pair<uint64_t, int>, Kept> kept_;  // By stream and server.
+  uint64_t shares_ = 0;                            // How many it has been used for.
 };
 
 // This server's share of the weights that asynchronous workers update.

@@ -4,7 +4,6 @@
 #include <map>
 #include <memory>
 
-#include "exchange/exchange.h"
 #include "exchange/match.h"
 #include "exchange/pace.h"
 #include "exchange/timeline.h"
@@ -12,11 +11,16 @@
 
 namespace kps {
 
+// What a flow needs of one of this task's own exchanges.
+struct Tensors {
+  Bytes input, output;
+  double since;  // When it began, and later when it was matched.
+};
+
 // This task's own exchanges once they have matched or are on offer: it lends out their tensors by
 // chunk.
 class Worker {
  public:
-  // `on_done` gets the id of each exchange, just before that is finished.
   Worker(const Plan& plan, Transport& transport, Timeline& timeline, Pace& pace,
          std::function<void(uint64_t)> on_done)
       : plan_(plan),
@@ -25,7 +29,7 @@ class Worker {
         pace_(pace),
         on_done_(std::move(on_done)) {}
 
-  void run(std::shared_ptr<Exchange> exchange, const std::shared_ptr<const Match>& match);
+  void run(const std::shared_ptr<const Match>& match, Tensors tensors);
   void drop(uint64_t id) { running_.erase(id); }
 
   // Empty if the chunk is not from this worker, or not for it.
@@ -38,18 +42,16 @@ class Worker {
   void on_deliver(int relay, const Header& chunk, const Bytes& memory);
   void on_copy(const Header& chunk, const Bytes& result);
 
-  std::vector<std::shared_ptr<Exchange>> pending() const;  // The oldest first.
   bool idle() const { return running_.empty(); }
-  void give_up() { running_.clear(); }
 
  private:
-  struct Running {
-    std::shared_ptr<Exchange> exchange;
+  struct Running : Tensors {
     std::shared_ptr<const Match> match;
-    uint64_t bytes_left;
+    uint64_t bytes, bytes_left;  // Of the chunks that it hears of.
   };
 
   const Running& running(const Header& chunk) const { return running_.at(chunk.exchange); }
+  void measure(const Running& own, const Header& chunk, double time);
 
   const Plan& plan_;
   Transport& transport_;

@@ -28,6 +28,7 @@ struct Codec {
   // Whether an encoding is just floats, which can be summed as they are.
   bool is_linear() const { return kind == KPS_RANDOM_K; }
   uint64_t encoded_size(uint64_t bytes) const;
+  bool saves() const { return encoded_size(kCodecBlockBytes) < kCodecBlockBytes; }
   // False if a value is not finite, or so large that encoding or summing could overflow.
   bool can_encode(const Bytes& values) const;
 

@@ -9,8 +9,6 @@
 namespace kps {
 namespace {
 
-// An exchange is small when all workers' data together is a light load for the negotiator's link.
-constexpr uint64_t kSmallExchange = 64 << 10;
 // Bounds what the negotiator holds for a worker that runs ahead.
 constexpr uint64_t kSmallInFlight = 1 << 20;
 
@@ -55,7 +53,7 @@ void Announcer::announce(const std::shared_ptr<Exchange>& exchange) {
   const uint64_t bytes = message.bytes;
   const bool only_receives = message.op == KPS_BROADCAST && message.argument != plan_.self &&
                              message.argument != KPS_FIRST_PRESENT;
-  const bool small = message.op < KPS_UPDATE && bytes * plan_.worker_count <= kSmallExchange &&
+  const bool small = message.op < KPS_UPDATE && message.is_small(plan_.worker_count) &&
                      small_bytes_ + bytes <= kSmallInFlight;
   message.has_data = only_receives || small || bytes == 0 || message.op == KPS_BARRIER ||
                      message.op == KPS_ALIKE || message.is_poll();
@@ -70,6 +68,11 @@ void Announcer::announce(const std::shared_ptr<Exchange>& exchange) {
   announced_.erase(message.key);
   exchange->keep_input(plan_.self);
   exchange->finish(KPS_DONE);
+}
+
+const Announce* Announcer::announced(const Key& key) const {
+  const auto found = announced_.find(key);
+  return found == announced_.end() ? nullptr : &found->second->announce;
 }
 
 std::shared_ptr<Exchange> Announcer::on_match(const Match& match) {

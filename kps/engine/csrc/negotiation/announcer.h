@@ -22,6 +22,8 @@ class Announcer {
   void announce(const std::shared_ptr<Exchange>& exchange);
   // One that was on offer, and whose verdict has come.
   void adopt(std::shared_ptr<Exchange> exchange);
+  // Null if this worker has announced no such exchange.
+  const Announce* announced(const Key& key) const;
   // Returns this worker's exchange if its data is now to flow in chunks, and else null.
   std::shared_ptr<Exchange> on_match(const Match& match);
 

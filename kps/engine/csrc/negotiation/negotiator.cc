@@ -25,13 +25,11 @@ Bytes borrow(const std::string& data) { return {const_cast<char*>(data.data()), 
 
 double warning_interval(const Plan& plan) { return std::min(60.0, plan.stall_timeout / 3); }
 
+constexpr size_t kMostDisputes = 1024;
+
 constexpr char kSameBatches[] =
     "That call has a part for each worker, so all must make it. In fit, give them equally many "
     "batches.";
-
-bool has_a_part_for_each(const Announce& announce) {
-  return is_all_to_all(announce.op) || announce.scatters();
-}
 
 bool offers_agree(const Announcements& all) {
   const uint64_t digest = all.begin()->second.digest;
@@ -68,6 +66,14 @@ void Negotiator::on_progress(int rank, const Progress& progress) {
   for (auto entry = waiting_.begin(); entry != waiting_.end();) {
     const bool over = entry->second.first().digest != 0 && has_completed(entry->first);
     entry = over ? waiting_.erase(entry) : std::next(entry);
+  }
+}
+
+void Negotiator::on_dispute(uint64_t id) {
+  if (disputed_.size() >= kMostDisputes) disputed_.clear();
+  if (!disputed_.insert(id).second) return;
+  for (int rank = 0; rank < plan_.worker_count; ++rank) {
+    transport_.tell(rank, Type::kRecall, encode(id));
   }
 }
 
@@ -142,6 +148,7 @@ bool Negotiator::waits_beside(int rank, const Announcements& poll) const {
 bool Negotiator::try_to_rule(const Waiting& waiting) {
   if (const size_t parties = parties_of(waiting.by_rank).size()) {
     if (waiting.by_rank.size() < parties) return false;
+    if (offers_agree(waiting.by_rank)) return true;
     if (waiting.first().op == KPS_ALIKE) check_agreement(plan_, waiting.by_rank);
     rule(waiting.by_rank, false);
     return true;
@@ -168,14 +175,14 @@ bool Negotiator::try_to_rule(const Waiting& waiting) {
     if (waiting.by_rank.count(rank)) continue;
     cancelled |= arrival.argument == KPS_CANCEL;
     const bool is_root = first.op == KPS_BROADCAST && first.argument == rank;
-    if (is_root || has_a_part_for_each(first) || arrival.argument == KPS_FORBID) needed = rank;
+    if (is_root || first.has_a_part_for_each() || arrival.argument == KPS_FORBID) needed = rank;
   }
   if (needed && !cancelled) {
     throw Failure(
         KPS_MISMATCH,
         text(plan_.names(ranks_of(waiting.by_rank)), " started ", describe(first), ", but ",
              plan_.who(*needed), " did not: it is at ", describe(barrier_.by_rank.at(*needed)),
-             ".\n  ", has_a_part_for_each(first) ? kSameBatches : kSameCalls));
+             ".\n  ", first.has_a_part_for_each() ? kSameBatches : kSameCalls));
   }
   rule(waiting.by_rank, cancelled);
   // Workers at the barrier are not stalled for as long as the others make progress.
@@ -186,8 +193,10 @@ bool Negotiator::try_to_rule(const Waiting& waiting) {
 
 void Negotiator::rule(const Announcements& all, bool cancelled) {
   const Announce& first = all.begin()->second;
+  ++transport_.counters().negotiated;
   Verdict verdict;
   verdict.key = first.key;
+  verdict.nonce = nonce_of(first.key);
   verdict.op = first.op;
   verdict.dtype = first.dtype;
   verdict.priority = first.priority;
@@ -205,10 +214,6 @@ void Negotiator::rule(const Announcements& all, bool cancelled) {
         announce.bytes + (gathers(first.op) || is_all_to_all(first.op) ? verdict.total : 0);
     verdict.window.widen(announce.window);
     has_data &= announce.has_data;
-  }
-  if (is_all_to_all(first.op)) {  // Each chunk keeps only two hosts busy.
-    verdict.window.stripe *= 2 * plan_.worker_hosts;
-    verdict.window.ahead *= 2 * plan_.worker_hosts;
   }
   for (const auto& [rank, arrival] : barrier_.by_rank) {
     verdict.zeros += arrival.argument == KPS_AS_ZEROS && first.parties.empty() && !all.count(rank);
@@ -246,8 +251,7 @@ void Negotiator::choose_stream(Verdict& verdict, const Announcements& all) {
     return;
   }
   // What is not finite travels as it is. So it reaches loss scaling, and never a residual.
-  bool encodable = first.codec.encoded_size(kCodecBlockBytes) < kCodecBlockBytes,
-       between_hosts = false;
+  bool encodable = first.codec.saves(), between_hosts = false;
   for (const auto& [rank, announce] : all) {
     encodable &= announce.encodable;
     between_hosts |= !plan_.same_host(rank, all.begin()->first);

@@ -20,6 +20,8 @@ class Negotiator {
   void on_announce(int rank, Announce announce);
   // It was announced while on offer, and has completed as such.
   void on_retract(const Key& key) { waiting_.erase(key); }
+  // Some workers have offered this exchange, and others cannot, or not on the same terms.
+  void on_dispute(uint64_t id);
   void on_progress(int rank, const Progress& progress);
   void on_leave(int rank, bool holds_tables);
   bool outlived_the_released() const;
@@ -56,6 +58,7 @@ class Negotiator {
   Waiting barrier_;  // The workers that have ended this round.
   // For each worker that has told of its progress in this round: its next keys, by name.
   std::map<int, std::map<std::string, Key>> progress_;
+  std::set<uint64_t> disputed_;  // The latest, since each server may tell of one.
   std::set<int> left_;
   std::set<int> held_;  // Those of them that are not released yet.
   Streams streams_;

@@ -17,74 +17,108 @@ constexpr uint64_t kSmallInFlight = 1 << 20;
 // Bounds the size of a Progress.
 constexpr size_t kMostNames = 1024;
 
-uint64_t digest_of(const SecretKey& secret, Announce& announce) {
+uint64_t digest_of(const SecretKey& secret, Announce& announce, Offer& offer) {
   Writer all;
-  all(announce.key, announce.title, announce.op, announce.dtype, announce.argument, announce.bytes);
+  all(announce.key, announce.title, announce.op, announce.dtype, announce.argument, announce.codec,
+      announce.on_device, offer.total, offer.sizes, offer.stream, offer.parties);
   for (TensorInfo& tensor : announce.tensors) all(tensor.form);
   return siphash(secret, all.written()) | 1;
 }
 
 }  // namespace
 
-// A codec needs the negotiator: it keeps state, and is only used if everybody's data suits it. So
-// does a scatter, whose chunks end where its parts do.
-bool Offerer::can_offer(const Announce& announce) const {
-  return !recalled_ && reduces(announce.op) && announce.bytes > 0 && !announce.codec &&
-         !announce.on_device && announce.parties.empty() && !announce.scatters() &&
-         (next_.size() < kMostNames || next_.count(announce.key.name));
+// The negotiator does not compress a small one either.
+bool Offerer::compresses(const Announce& announce) const {
+  return announce.codec.saves() && !announce.is_small(plan_.worker_count) &&
+         plan_.hosts_of(announce.parties) > 1;
+}
+
+bool Offerer::needs_forecast(const Announce& announce) const {
+  return announce.has_own_size() || (announce.codec.has_feedback() && compresses(announce));
+}
+
+// A GPU's token has no bytes, and so gets its place in the negotiator's order.
+bool Offerer::would_others_offer(const Announce& announce) const {
+  if (recalled_ || announce.parties.size() == 1) return false;
+  if (needs_forecast(announce)) return forecasts_.covers(announce);
+  if (announce.has_a_part_for_each() && announce.is_small(plan_.worker_count)) return false;
+  return announce.bytes > 0 &&
+         (reduces(announce.op) || announce.op == KPS_BROADCAST || announce.op == KPS_ALLTOALL);
+}
+
+std::optional<Offer> Offerer::terms_of(const Announce& announce) const {
+  if (next_.size() >= kMostNames && !next_.count(announce.key.name) && announce.parties.empty()) {
+    return {};
+  }
+  Offer offer;
+  offer.op = announce.op;
+  offer.dtype = announce.dtype;
+  offer.total = announce.bytes;
+  offer.parties = announce.parties;
+  offer.scatters = announce.scatters();
+  if (announce.op == KPS_BROADCAST) {
+    const int first = announce.parties.empty() ? 0 : announce.parties[0];
+    offer.root = announce.argument == KPS_FIRST_PRESENT ? first : announce.argument;
+  }
+  if (needs_forecast(announce)) {
+    std::optional<std::vector<Size>> sizes = forecasts_.sizes(announce);
+    if (!sizes) return {};
+    offer.sizes = std::move(*sizes);
+  } else if (announce.has_a_part_for_each()) {
+    offer.sizes = {{announce.bytes, announce.rows, announce.splits}};
+  }
+  if (gathers(announce.op) || announce.op == KPS_ALLTOALL) {
+    offer.total = 0;
+    for (const Size& size : offer.sizes) offer.total += size.bytes;
+    if (offer.sizes.size() == 1) offer.total *= plan_.count_of(announce.parties);
+  }
+  if (compresses(announce)) {
+    if (!announce.encodable) return {};
+    offer.codec = announce.codec;
+    if (offer.codec.has_feedback()) offer.stream = forecasts_.stream(announce);
+  } else if (offer.sizes.empty()) {
+    offer.sole_server = sole_server_for(announce);
+  }
+  return offer;
+}
+
+// The servers take turns.
+int Offerer::sole_server_for(const Announce& announce) const {
+  const size_t servers = plan_.servers.size();
+  if (announce.bytes > std::max(kSmall, kLeastShare * servers)) return -1;
+  const uint64_t turn = siphash(plan_.key, announce.key.name) % servers + announce.key.round;
+  return plan_.servers[(turn + announce.key.count) % servers];
 }
 
 uint64_t Offerer::id_of(const Key& key) const {
   return siphash(plan_.key, encode(key).view()) | kOffered;
 }
 
-std::pair<uint64_t, Offer> Offerer::open(const std::shared_ptr<Exchange>& exchange) {
+std::optional<std::pair<uint64_t, Offer>> Offerer::open(const std::shared_ptr<Exchange>& exchange) {
   Announce& announce = exchange->announce;
+  if (!would_others_offer(announce)) return {};
   const Key& key = announce.key;
-  ++(next_[key.name] = key).count;
-  Offer offer;
-  offer.digest = announce.digest = digest_of(plan_.key, announce);
-  offer.op = announce.op;
-  offer.dtype = announce.dtype;
-  offer.priority = announce.priority;
-  offer.total = announce.bytes;
-  offer.window = announce.window;
-  offer.counts = {announce.count};
-  if (plan_.tracing) offer.title = key.name.empty() ? announce.title : key.name;
-  if (offer.total <= std::max(kSmall, kLeastShare * plan_.servers.size())) {  // They take turns.
-    const uint64_t turn = siphash(plan_.key, key.name) % plan_.servers.size() + key.round;
-    offer.sole_server = plan_.servers[(turn + key.count) % plan_.servers.size()];
-  }
-  if (offer.total <= kSmall && plan_.workers_beside(plan_.self).size() > 1 &&
-      data_bytes_ + offer.total <= kSmallInFlight) {
-    offer.data.resize(offer.total);
-    Bytes(offer.data.data(), offer.total).copy_from(exchange->input);
-    data_bytes_ += offer.total;
-  }
   const uint64_t id = id_of(key);
-  open_[id] = {exchange, offer.sole_server, offer.data.size()};
-  return {id, std::move(offer)};
-}
-
-void Offerer::send(uint64_t id, const Offer& offer) { to_relays(Type::kOffer, id, encode(offer)); }
-
-void Offerer::to_relays(Type type, uint64_t id, const Bytes& payload) {
-  const Open& open = open_.at(id);
-  const int host = plan_.tasks[plan_.self].host;
-  std::vector<int> relays;
-  for (int server : open.sole_server < 0 ? plan_.servers : std::vector{open.sole_server}) {
-    const bool has_share =
-        open.sole_server >= 0 || plan_.range_of(server, open.exchange->announce.bytes).size() > 0;
-    if (has_share) relays.push_back(plan_.relay_for(server, host));
+  if (disputed_.erase(id)) return {};
+  std::optional<Offer> offer = terms_of(announce);
+  if (!offer) {
+    transport_.tell(kNegotiator, Type::kDispute, encode(id));
+    return {};
   }
-  std::sort(relays.begin(), relays.end());
-  relays.erase(std::unique(relays.begin(), relays.end()), relays.end());
-  // This task comes last, so that the others need not wait for its work.
-  const auto own = std::find(relays.begin(), relays.end(), plan_.self);
-  if (own != relays.end()) std::rotate(relays.begin(), own + 1, relays.end());
-  Header header = Header().as(type);
-  header.exchange = id;
-  for (int relay : relays) transport_.send(relay, header, payload);
+  if (announce.parties.empty()) ++(next_[key.name] = key).count;
+  offer->digest = announce.digest = digest_of(plan_.key, announce, *offer);
+  offer->priority = announce.priority;
+  offer->voices = {{announce.count, announce.weight}};
+  if (offer->sole_server < 0) offer->nonce = nonce_of(key);
+  if (plan_.tracing) offer->title = key.name.c_str()[0] ? key.name.c_str() : announce.title;
+  if (offer->sole_server >= 0 && offer->total <= kSmall &&
+      plan_.workers_beside(plan_.self).size() > 1 && data_bytes_ + offer->total <= kSmallInFlight) {
+    offer->data.resize(offer->total);
+    Bytes(offer->data.data(), offer->total).copy_from(exchange->input);
+    data_bytes_ += offer->total;
+  }
+  open_[id] = {exchange, offer->data.size()};
+  return std::pair(id, std::move(*offer));
 }
 
 void Offerer::on_done(uint64_t id) {
@@ -98,8 +132,6 @@ void Offerer::on_done(uint64_t id) {
 std::pair<uint64_t, std::shared_ptr<Exchange>> Offerer::withdraw(const Key& key) {
   const uint64_t id = open_.empty() ? 0 : id_of(key);
   if (!open_.count(id)) return {};
-  to_relays(Type::kWithdraw, id, {});
-  transport_.let_go_of(id);
   Open open = std::move(open_.extract(id).mapped());
   data_bytes_ -= open.data_bytes;
   return {id, std::move(open.exchange)};
@@ -115,6 +147,16 @@ void Offerer::announce_older_than(double time) {
   std::sort(due.begin(), due.end(), [](auto* a, auto* b) { return a->since < b->since; });
   for (const Exchange* exchange : due) {
     transport_.tell(kNegotiator, Type::kAnnounce, encode(exchange->announce));
+  }
+}
+
+void Offerer::recall(uint64_t id) {
+  const auto open = open_.find(id);
+  if (open == open_.end()) {
+    if (disputed_.size() >= kMostNames) disputed_.clear();  // Most are over by now.
+    disputed_.insert(id);
+  } else if (!std::exchange(open->second.announced, true)) {
+    transport_.tell(kNegotiator, Type::kAnnounce, encode(open->second.exchange->announce));
   }
 }
 

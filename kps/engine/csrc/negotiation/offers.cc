@@ -1,21 +1,28 @@
 #include "negotiation/offers.h"
 
+#include <utility>
+
+#include "base/serial.h"
+#include "transport/plan.h"
+
 namespace kps {
 
-Offers::Set Offers::add(uint64_t id, int from, Offer offer) {
-  Set& set = open_[id];
-  const uint64_t digest = offer.digest;
-  set.emplace(from, std::move(offer));
-  const auto differs = [&](const auto& other) { return other.second.digest != digest; };
-  if (set.size() < expected_ || std::any_of(set.begin(), set.end(), differs)) return {};
-  return std::move(open_.extract(id).mapped());
+Offers::Set Offers::add(uint64_t id, int from, Offer offer, size_t expected) {
+  Open& open = open_[id];
+  const bool differs = !open.set.empty() && open.set.begin()->second.digest != offer.digest;
+  if (differs && !std::exchange(open.is_disputed, true)) {
+    transport_.tell(kNegotiator, Type::kDispute, encode(id));
+  }
+  open.set.emplace(from, std::move(offer));
+  if (open.set.size() < expected || open.is_disputed) return {};
+  return std::move(open_.extract(id).mapped().set);
 }
 
 void Offers::remove(uint64_t id, int from) {
-  const auto set = open_.find(id);
-  if (set == open_.end()) return;
-  set->second.erase(from);
-  if (set->second.empty()) open_.erase(set);
+  const auto open = open_.find(id);
+  if (open == open_.end()) return;
+  open->second.set.erase(from);
+  if (open->second.set.empty()) open_.erase(open);
 }
 
 }  // namespace kps

@@ -46,7 +46,7 @@ void Node::run() {
     has_work = needs_turning();
     if (!ended) turning_ = false;
   }
-  kept_ = roles_->mesh().links().take_kept();
+  kept_ = roles_->flows().take_kept();
   roles_.reset();
   set_state(KPS_CLOSED);
 }
@@ -69,7 +69,7 @@ bool Node::turn(double most_seconds) {
   Mesh& mesh = roles_->mesh();
   bool happened = false;
   try {
-    if (!std::exchange(dialled_, true)) mesh.links().dial();
+    if (!std::exchange(dialled_, true)) roles_->flows().dial();
     happened = mesh.poll(busy_ ? 0 : std::min(most_seconds, next_tick_ - now())) || busy_;
     if (now() >= next_tick_) {
       next_tick_ = now() + std::min({0.25, plan_.peer_timeout / 10, plan_.stall_timeout / 10});
@@ -79,7 +79,8 @@ bool Node::turn(double most_seconds) {
     if (failed_) {
       busy_ = mesh.flush();
     } else {
-      if (mesh.connected() && !std::exchange(running_, true)) {
+      if (!running_) roles_->flows().read_reports();
+      if (roles_->flows().connected() && !std::exchange(running_, true)) {
         roles_->start();
         set_state(KPS_RUNNING);
       }
@@ -160,8 +161,8 @@ void Node::check_interrupt() {
 }
 
 void Node::fail(Failure failure) {
+  std::set<int> doubted = roles_->flows().stop();
   if (running_) roles_->witness().give_last_account(failure);
-  std::set<int> doubted = roles_->mesh().links().doubted();
   roles_->mesh().abort(encode(Reason{failure.kind, failure.culprit, failure.message}));
   roles_->mesh().flush();
   std::vector<std::shared_ptr<Exchange>> exchanges = roles_->give_up();

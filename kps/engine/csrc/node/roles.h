@@ -1,15 +1,12 @@
 #pragma once
 
 #include <optional>
-#include <tuple>
 #include <vector>
 
-#include "flow/relay.h"
-#include "flow/server.h"
-#include "flow/worker.h"
 #include "negotiation/announcer.h"
 #include "negotiation/negotiator.h"
 #include "negotiation/offerer.h"
+#include "node/flows.h"
 #include "status/witness.h"
 #include "tables/courier.h"
 #include "transport/mesh.h"
@@ -24,10 +21,11 @@ class Roles : Transport::Receiver {
         Board& board, Store& store, Chores& chores);
 
   Mesh& mesh() { return mesh_; }
+  Flows& flows() { return flows_; }
   Witness& witness() { return witness_; }
   Courier& courier() { return courier_; }
   // Of this task's own exchanges. Those whose data is flowing come first.
-  bool is_waiting() const { return !announcer_.idle() || !worker_.idle() || !courier_.idle(); }
+  bool is_waiting() const { return !announcer_.idle() || flows_.is_waiting() || !courier_.idle(); }
   std::vector<std::shared_ptr<Exchange>> give_up();
 
   void start();
@@ -48,23 +46,16 @@ class Roles : Transport::Receiver {
   const Plan& plan_;
   BlockPool pool_{kMaxChunk};  // Before the mesh, whose frames hold its blocks.
   Mesh mesh_;
-  Timeline timeline_;
-  Pace pace_;
+  Flows flows_;
   Announcer announcer_;
   Offerer offerer_;
-  Worker worker_;
-  Relay relay_;
-  Server server_;
   Courier courier_;
   Witness witness_;
   std::optional<Negotiator> negotiator_;
   std::optional<TimelineFile> timeline_file_;
 
   std::optional<int> gave_notice_;
-  uint64_t last_id_ = 0;
-  std::vector<std::tuple<int, Header, Bytes>> early_;  // Requests that overtook their verdict.
   bool leaving_ = false, released_ = false, said_goodbye_ = false;
-  double progressed_;
 };
 
 }  // namespace kps

@@ -42,6 +42,9 @@ bool IoList::add_from(const Bytes& source, uint64_t offset) {
 }
 
 Moved Channel::write(const IoList& pieces) {
+  if (first_byte_ && send(fd_.get(), &*first_byte_, 1, MSG_NOSIGNAL | MSG_MORE) < 0)
+    return nothing();
+  first_byte_.reset();
   msghdr message = message_of(pieces);
   DescriptorRoom room{};
   if (fd_to_send_ >= 0) {

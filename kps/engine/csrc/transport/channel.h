@@ -3,6 +3,7 @@
 
 #include <sys/uio.h>
 
+#include <optional>
 #include <string>
 
 #include "base/fd.h"
@@ -44,6 +45,8 @@ class Channel {
   virtual bool holds_input() const { return false; }
   virtual void on_readable() {}  // Its socket is, and `read` will follow.
 
+  // A byte to go ahead of all else, in the clear.
+  void begin_with(uint8_t byte) { first_byte_ = byte; }
   // Passes a descriptor along with the next bytes written. Unix sockets only.
   void attach(const Fd& fd) { fd_to_send_ = fd.get(); }
   Fd take_attached() { return std::move(fd_received_); }
@@ -52,6 +55,7 @@ class Channel {
  private:
   Fd fd_, fd_received_;
   int fd_to_send_ = -1;
+  std::optional<uint8_t> first_byte_;
 };
 
 }  // namespace kps

@@ -11,7 +11,6 @@ namespace kps {
 namespace {
 
 constexpr int kReadsPerTurn = 4;
-constexpr uint64_t kMuch = 128 << 10;  // Enough to be worth another thread's while.
 
 }  // namespace
 
@@ -34,7 +33,6 @@ void Connection::resume(Poller& poller, Handler& handler, Counters& counters) {
 void Connection::send(Header header, Bytes payload) {
   if (!active_ || finishing_) return;
   header.payload = payload.size();
-  queued_ += sizeof(Header) + header.payload;
   queue_.push_back({header, std::move(payload)});
 }
 
@@ -51,20 +49,15 @@ bool Connection::can_write() const {
          (channel_->holds_output() || (!queue_.empty() && channel_->takes_output()));
 }
 
-bool Connection::has_much_to_write() const { return queued_ >= kMuch && can_write(); }
-
 void Connection::flush() {
-  while (can_write()) {
-    write_bytes();
-    after_writing();
-  }
+  while (can_write()) write_once();
   if (active_ && finishing_ && !finished_ && !has_output()) {
     finished_ = true;
     shutdown(channel_->fd().get(), SHUT_WR);
   }
 }
 
-void Connection::write_bytes() {
+void Connection::write_once() {
   IoList pieces;
   uint64_t skip = written_;
   for (Outgoing& frame : queue_) {
@@ -76,59 +69,47 @@ void Connection::write_bytes() {
     if (!pieces.add_from(frame.payload, skip - of_header)) break;
     skip = 0;
   }
-  sent_ = channel_->write(pieces);
-}
-
-void Connection::after_writing() {
+  const Moved sent = channel_->write(pieces);
   // Reading reports it, after any last words of the other side that may say why it went.
-  if (!sent_.error.empty() && write_error_.empty()) {
-    write_error_ = sent_.error;
+  if (!sent.error.empty() && write_error_.empty()) {
+    write_error_ = sent.error;
     shutdown(channel_->fd().get(), SHUT_RD);
   }
-  if (sent_.bytes > 0) last_sent_ = running_time();
-  counters_->bytes_sent += sent_.bytes;
-  queued_ -= sent_.bytes;
-  written_ += sent_.bytes;
+  if (sent.bytes > 0) last_sent_ = running_time();
+  counters_->bytes_sent += sent.bytes;
+  written_ += sent.bytes;
   while (!queue_.empty() && written_ >= sizeof(Header) + queue_.front().header.payload) {
     written_ -= sizeof(Header) + queue_.front().header.payload;
     queue_.pop_front();
   }
-  if (sent_.more) return;
+  if (sent.more) return;
   blocked_ = true;
   poller_->watch(channel_->fd(), this, /*for_writing=*/true);
 }
 
-bool Connection::awaits_much() const { return active_ && landing_.size() >= payload_read_ + kMuch; }
-
 // The rest of the current payload goes straight to its place, and what follows it to `spill_`.
-void Connection::read_bytes() {
-  if (!active_) return;
+bool Connection::read_once() {
   IoList pieces;
   const bool whole = pieces.add_from(landing_, payload_read_);
   const uint64_t direct = pieces.bytes;
   if (whole) pieces.add(spill_, sizeof spill_);
-  received_ = channel_->read(pieces);
+  const Moved received = channel_->read(pieces);
+  const uint64_t landed = std::min(received.bytes, direct);
   parsing_ = true;
-  landed_ = std::min(received_.bytes, direct);
-}
-
-bool Connection::after_reading() {
-  if (!active_) return false;
-  if (received_.bytes > 0) last_heard_ = running_time();
-  counters_->bytes_received += received_.bytes;
-  payload_read_ += landed_;
+  met_forgery_ = received.is_forged;
+  if (received.bytes > 0) last_heard_ = running_time();
+  counters_->bytes_received += received.bytes;
+  payload_read_ += landed;
   deliver_if_whole();
-  parse(spill_, received_.bytes - landed_);
+  parse(spill_, received.bytes - landed);
   parsing_ = false;
-  if (active_ && !received_.error.empty()) broke(received_.error);
-  return active_ && received_.more;
+  if (active_ && !received.error.empty()) broke(received.error);
+  return active_ && received.more;
 }
 
-void Connection::read(bool may_hand_over) {
+void Connection::read() {
   for (int reads = 0; active_ && (reads < kReadsPerTurn || channel_->holds_input()); ++reads) {
-    if (may_hand_over && awaits_much() && handler_->takes_over_reading(*this)) return;
-    read_bytes();
-    if (!after_reading()) return;
+    if (!read_once()) return;
   }
 }
 
@@ -169,7 +150,7 @@ void Connection::on_ready(bool readable, bool writable) {
   }
   if (!active_ || !readable) return;
   channel_->on_readable();
-  read(/*may_hand_over=*/true);
+  read();
 }
 
 void Connection::suspend() {
@@ -178,7 +159,6 @@ void Connection::suspend() {
   active_ = false;
   suspended_ = true;
   queue_.resize(written_ > 0 ? 1 : 0);
-  queued_ = written_ > 0 ? sizeof(Header) + queue_[0].header.payload - written_ : 0;
   if (written_ > 0) let_go_of(queue_[0].header.exchange);
   landing_ = landing_.size() > 0 ? Bytes::allocate(landing_.size()) : Bytes();
 }
@@ -187,7 +167,6 @@ void Connection::freeze() {
   if (active_) poller_->forget(channel_->fd());
   active_ = suspended_ = false;
   queue_.clear();
-  queued_ = 0;
   landing_ = {};
 }
 

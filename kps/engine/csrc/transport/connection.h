@@ -21,8 +21,6 @@ class Connection : public Poller::Watcher {
     virtual void on_frame(Connection& from, const Header& header, Bytes payload) = 0;
     // The other side closed or broke the connection.
     virtual void on_closed(Connection& which, const std::string& why) = 0;
-    // Much may be waiting to be read. Returns whether the handler will see to that itself.
-    virtual bool takes_over_reading(Connection&) { return false; }
   };
 
   Connection(std::unique_ptr<Channel> channel, Poller& poller, Handler& handler,
@@ -32,18 +30,9 @@ class Connection : public Poller::Watcher {
   void send(Header header, Bytes payload = {});
   void flush();
   // Reads what has come, but so little at a time that a fast peer cannot starve the others.
-  void read(bool may_hand_over);
+  void read();
   bool has_output() const { return active_ && (!queue_.empty() || channel_->holds_output()); }
   void let_go_of(uint64_t exchange);  // As in Transport.
-
-  // The halves of one write and of one read. Each first half touches nothing that connections
-  // share, and so may run on any thread.
-  bool has_much_to_write() const;
-  void write_bytes();
-  void after_writing();
-  bool awaits_much() const;
-  void read_bytes();
-  bool after_reading();  // Returns whether more may be waiting.
 
   // Ends the stream once all is written. Closing with unread input could destroy that output.
   void finish() { finishing_ = true; }
@@ -60,7 +49,7 @@ class Connection : public Poller::Watcher {
   void replace(std::unique_ptr<Channel> channel) { channel_ = std::move(channel); }
   bool active() const { return active_; }
   bool is_suspended() const { return suspended_; }
-  bool met_forgery() const { return received_.is_forged; }
+  bool met_forgery() const { return met_forgery_; }
   double last_heard() const { return last_heard_; }
   double last_sent() const { return last_sent_; }
 
@@ -73,6 +62,8 @@ class Connection : public Poller::Watcher {
   };
 
   bool can_write() const;
+  void write_once();
+  bool read_once();  // Returns whether more may be waiting.
   void parse(const uint8_t* data, size_t size);
   void deliver_if_whole();
   void broke(const std::string& why);
@@ -85,16 +76,14 @@ class Connection : public Poller::Watcher {
   double last_heard_, last_sent_;
 
   std::deque<Outgoing> queue_;
-  uint64_t queued_ = 0, written_ = 0;  // The latter is of the first frame in the queue.
-  Moved sent_;
+  uint64_t written_ = 0;  // Of the first frame in the queue.
   std::string write_error_;
 
   Header header_;
   Bytes landing_;
   uint64_t header_read_ = 0, payload_read_ = 0;
-  Moved received_;
+  bool met_forgery_ = false;
   bool parsing_ = false;  // Stays set if a handler throws, and the rest of those bytes is lost.
-  uint64_t landed_ = 0;   // How many of those bytes went to `landing_`. The rest are in `spill_`.
   uint8_t spill_[8192];
 };
 

@@ -21,7 +21,8 @@ enum class Type : uint8_t {
   // Between a task and the negotiator.
   kAnnounce,
   kRetract,
-  kRecall,
+  kDispute,
+  kRecall,  // Of all offers, or of the one whose id it carries.
   kProgress,
   kMatch,
   kLeave,
@@ -53,6 +54,8 @@ enum class Type : uint8_t {
   kAsk,
   kAnswer,
 };
+
+inline bool is_of_flow(Type type) { return Type::kOffer <= type && type <= Type::kCopy; }
 
 struct Header {
   uint32_t magic = kMagic;

@@ -17,10 +17,11 @@ namespace kps {
 struct Hello {
   int32_t task = -1, lane = 0;
   uint64_t challenge = 0;
+  int32_t thread = 0;
 
-  static Hello from(int task, int lane) {
+  static Hello from(int task, int lane, int thread) {
     std::random_device random;
-    return {task, lane, uint64_t{random()} << 32 | random()};
+    return {task, lane, uint64_t{random()} << 32 | random(), thread};
   }
   // No task has the number of a hello that is malformed.
   static Hello parse(const Bytes& payload) {
@@ -29,7 +30,7 @@ struct Hello {
 
   template <class Io>
   void fields(Io& io) {
-    io(task, lane, challenge);
+    io(task, lane, challenge, thread);
   }
 };
 

@@ -11,17 +11,23 @@
 namespace kps {
 namespace {
 
-constexpr size_t kMostStrangers = 64;
 // In a trial, all tasks are known to be ready. Each link carries more than any one packet holds.
 constexpr double kTrialSeconds = 5;
 constexpr size_t kTrialBytes = 20 << 10;
 
 }  // namespace
 
-Links::Links(const Plan& plan, Listeners listeners, KeptLinks kept, Poller& poller,
-             Connection::Handler& handler, Counters& counters)
+KeptLinks take_links_of(int thread, KeptLinks& kept) {
+  KeptLinks own;
+  for (KeptLink& each : kept) {
+    if (each.link && each.thread == thread) own.push_back(std::move(each));
+  }
+  return own;
+}
+
+Links::Links(const Plan& plan, KeptLinks kept, Poller& poller, Connection::Handler& handler,
+             Counters& counters)
     : plan_(plan),
-      listeners_(std::move(listeners)),
       inherited_(plan.tries_links ? KeptLinks() : std::move(kept)),
       poller_(poller),
       handler_(handler),
@@ -36,9 +42,11 @@ Links::Links(const Plan& plan, Listeners listeners, KeptLinks kept, Poller& poll
     const bool relays = plan.relay_for(peer, host) == self;
     relayed += relays;
     if (peer == self) continue;
-    if (peer == kNegotiator || self == kNegotiator) expected_.emplace_back(peer, kControl);
+    const bool is_first = plan.thread == 0;
+    if (is_first && (peer == kNegotiator || self == kNegotiator))
+      expected_.emplace_back(peer, kControl);
     const bool serves = relays || plan.relay_for(self, plan.tasks[peer].host) == peer;
-    const bool asks = plan.asks(self, peer) || plan.asks(peer, self);
+    const bool asks = is_first && (plan.asks(self, peer) || plan.asks(peer, self));
     const int lanes = plan.share_memory(self, peer) ? 1 : serves ? plan.lanes : asks;
     for (int lane = 0; lane < lanes; ++lane) expected_.emplace_back(peer, lane);
   }
@@ -53,13 +61,11 @@ Links::Links(const Plan& plan, Listeners listeners, KeptLinks kept, Poller& poll
 }
 
 void Links::dial() {
-  poller_.watch(listeners_.tcp, this);
-  poller_.watch(listeners_.local, this);
   inherit();
   for (const auto& [peer, lane] : expected_) {
     if (peer < plan_.self && !to(peer, lane)) dial(peer, lane);
   }
-  if (connected()) stop_listening();
+  if (connected()) turn_away_strangers();
 }
 
 // The dialler of a kept link chooses whether to use it. To the other end it is like one accepted.
@@ -107,21 +113,14 @@ Link& Links::add(Fd fd, bool is_tcp, bool dials) {
   } else {
     channel = std::make_unique<Channel>(std::move(fd));
   }
+  if (dials) channel->begin_with(plan_.thread);
   return *links_.emplace_back(
       std::make_unique<Link>(std::move(channel), poller_, handler_, counters_));
 }
 
-void Links::on_ready(bool, bool) {
-  for (const Fd* listener : {&listeners_.tcp, &listeners_.local}) {
-    for (size_t i = 0; *listener && i < kMostStrangers; ++i) {
-      Fd fd = accept_from(*listener);
-      if (!fd) break;
-      const bool is_tcp = listener == &listeners_.tcp;
-      Link& link = add(std::move(fd), is_tcp, /*dials=*/false);
-      // Each task of this host has probed that socket. Reading ends those, so they take no room.
-      if (!is_tcp) link.read(/*may_hand_over=*/false);
-    }
-  }
+void Links::admit(Fd fd, bool is_tcp) {
+  if (!admits_) return;
+  add(std::move(fd), is_tcp, /*dials=*/false);
   // Silent strangers must not use up the descriptors. The oldest go first.
   size_t room = expected_.size() + kMostStrangers;
   for (auto link = links_.rbegin(); link != links_.rend(); ++link) {
@@ -130,11 +129,8 @@ void Links::on_ready(bool, bool) {
   }
 }
 
-void Links::stop_listening() {
-  for (Fd* listener : {&listeners_.tcp, &listeners_.local}) {
-    if (*listener) poller_.forget(*listener);
-    *listener = {};
-  }
+void Links::turn_away_strangers() {
+  admits_ = false;
   for (const auto& link : links_) {
     if (link->peer < 0) link->close();
   }
@@ -147,7 +143,7 @@ Header Links::header_of(Type type) const {
 }
 
 void Links::greet(Link& link, int lane) {
-  link.ours = Hello::from(plan_.self, lane);
+  link.ours = Hello::from(plan_.self, lane, plan_.thread);
   link.send(header_of(Type::kHello), encode(*link.ours));
 }
 
@@ -182,6 +178,7 @@ void Links::on_closed(Link& link, const std::string& why) {
 bool Links::on_hello(Link& link, const Bytes& payload) {
   const Hello& hello = link.theirs.emplace(Hello::parse(payload));
   const std::pair<int, int> claim(hello.task, hello.lane);
+  if (hello.thread != plan_.thread) return false;
   if (link.peer >= 0) {
     if (claim != std::pair(link.peer, link.lane)) return false;
     prove(link);
@@ -222,7 +219,7 @@ void Links::pass_trial(Link& link) {
 
 void Links::count_as_made() {
   ++made_;
-  if (connected()) stop_listening();
+  if (connected()) turn_away_strangers();
 }
 
 // Each worker's arena has a ring to every other.
@@ -281,7 +278,7 @@ void Links::tick() {
       doubted_.insert(peer);
       throw Failure(KPS_PEER_LOST,
                     text(plan_.who(peer), " joined the job, but did not connect to data port ",
-                         listeners_.port, " of ", plan_.who(plan_.self),
+                         plan_.tasks[plan_.self].port, " of ", plan_.who(plan_.self),
                          ".\n  If that task is still running, a firewall is in the way: open one "
                          "more port and name it in KPS_DATA_PORT."),
                     peer);
@@ -290,7 +287,7 @@ void Links::tick() {
 }
 
 void Links::retire() {
-  stop_listening();
+  turn_away_strangers();
   for (const auto& link : links_) {
     if (link->up && link->lane == kControl) continue;
     const bool is_good = link->up && !link->on_trial && !doubted_.count(link->peer);
@@ -303,7 +300,8 @@ KeptLinks Links::take_kept() {
   for (auto& link : links_) {
     if (!link->is_suspended()) continue;
     const int peer = link->peer;
-    kept.push_back({std::move(link), plan_.tasks[peer].incarnation, peer < plan_.self});
+    kept.push_back(
+        {std::move(link), plan_.tasks[peer].incarnation, peer < plan_.self, plan_.thread});
   }
   return kept;
 }

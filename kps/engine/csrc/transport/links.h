@@ -31,17 +31,21 @@ struct KeptLink {
   std::unique_ptr<Link> link;
   std::string incarnation;  // The peer's.
   bool is_dialler;
+  int thread;
 };
 using KeptLinks = std::vector<KeptLink>;
 
-// Makes all connections of one task, and owns them. The later task of a pair dials. A kept link
+KeptLinks take_links_of(int thread, KeptLinks& kept);
+
+// Makes all connections of one thread, and owns them. The later task of a pair dials. A kept link
 // takes the place of a new one, and is proved in the same way.
-class Links final : Poller::Watcher {
+class Links {
  public:
-  Links(const Plan& plan, Listeners listeners, KeptLinks kept, Poller& poller,
-        Connection::Handler& handler, Counters& counters);
+  Links(const Plan& plan, KeptLinks kept, Poller& poller, Connection::Handler& handler,
+        Counters& counters);
 
   void dial();
+  void admit(Fd fd, bool is_tcp);  // From the door.
   bool connected() const { return made_ == expected_.size(); }
   // Throws if a link is overdue.
   void tick();
@@ -78,13 +82,11 @@ class Links final : Poller::Watcher {
   bool on_proof(Link& link, const Bytes& payload);
   void move_to_rings(Link& link);
   void count_as_made();
-  void stop_listening();
+  void turn_away_strangers();
   Failure unreachable(int peer, const std::string& why);
   double joining_seconds() const;
-  void on_ready(bool readable, bool writable) override;
 
   const Plan& plan_;
-  Listeners listeners_;
   KeptLinks inherited_;
   Poller& poller_;
   Connection::Handler& handler_;
@@ -95,6 +97,7 @@ class Links final : Poller::Watcher {
   std::vector<std::vector<Link*>> by_peer_;
   std::vector<std::pair<int, int>> expected_;  // Peer and lane.
   size_t made_ = 0;
+  bool admits_ = true;
   std::vector<std::pair<Link*, RingChannel*>> rings_;  // A channel ends with its link.
 
   const double started_;

@@ -17,14 +17,12 @@ constexpr double kSocketSeconds = 25e-6;
 
 }  // namespace
 
-Mesh::Mesh(const Plan& plan, Listeners listeners, KeptLinks kept, Poller& poller,
-           Receiver& receiver, Counters& counters)
+Mesh::Mesh(const Plan& plan, KeptLinks kept, Poller& poller, Receiver& receiver, Counters& counters)
     : plan_(plan),
       poller_(poller),
       receiver_(receiver),
       counters_(counters),
-      team_(plan.threads),
-      links_(plan, std::move(listeners), std::move(kept), poller, *this, counters) {}
+      links_(plan, std::move(kept), poller, *this, counters) {}
 
 Bytes Mesh::landing(Connection& from, const Header& header) {
   Link& link = static_cast<Link&>(from);
@@ -97,7 +95,7 @@ void Mesh::tick() {
     if (time - link->last_sent() > plan_.peer_timeout / 5)
       link->send(links_.header_of(Type::kHeartbeat));
     // After this process itself was stopped, signs of life may be waiting unread.
-    if (time - link->last_heard() > plan_.peer_timeout) link->read(/*may_hand_over=*/false);
+    if (time - link->last_heard() > plan_.peer_timeout) link->read();
     if (link->active() && time - link->last_heard() > plan_.peer_timeout) {
       links_.doubt(link->peer);
       lose(*link, text("has been silent for ", plan_.peer_timeout,
@@ -110,7 +108,7 @@ void Mesh::tick() {
 
 void Mesh::tell(int peer, Type type, Bytes payload) {
   const Header header = links_.header_of(type);
-  if (peer == plan_.self) {
+  if (peer == plan_.self || plan_.thread > 0) {
     to_self_.emplace_back(header, std::move(payload));
   } else if (Link* link = links_.to(peer, kControl)) {
     link->send(header, std::move(payload));
@@ -148,11 +146,6 @@ void Mesh::lend(int peer, Header header, const Bytes& memory) {
   send(peer, header);
 }
 
-bool Mesh::takes_over_reading(Connection& from) {
-  if (team_.size() > 1) readable_.push_back(&from);
-  return team_.size() > 1;
-}
-
 bool Mesh::poll(double seconds) {
   const bool may_sleep = seconds > 0;
   for (const auto& [link, ring] : links_.rings()) {
@@ -167,34 +160,13 @@ bool Mesh::poll(double seconds) {
   for (const auto& [link, ring] : links_.rings()) {
     if (may_sleep && link->active()) ring->wake_up();
     if (!link->active() || !ring->holds_input()) continue;
-    link->read(/*may_hand_over=*/false);
+    link->read();
     happened = true;
   }
-  read_chunks();
   return happened;
 }
 
-// Side by side, where several large payloads have come.
-void Mesh::read_chunks() {
-  for (int round = 0; round < kWindow && readable_.size() > 1; ++round) {
-    const std::vector<Connection*> links = std::exchange(readable_, {});
-    team_.for_each(links.size(), [&](size_t i) { links[i]->read_bytes(); });
-    for (Connection* link : links) {
-      if (link->after_reading()) link->read(/*may_hand_over=*/true);
-    }
-  }
-  for (Connection* link : std::exchange(readable_, {})) link->read(/*may_hand_over=*/false);
-}
-
 bool Mesh::flush() {
-  for (std::vector<Link*> full; team_.size() > 1; full.clear()) {
-    for (const auto& link : links_.all()) {
-      if (link->has_much_to_write()) full.push_back(link.get());
-    }
-    if (full.size() < 2) break;
-    team_.for_each(full.size(), [&](size_t i) { full[i]->write_bytes(); });
-    for (Link* link : full) link->after_writing();
-  }
   for (const auto& link : links_.all()) link->flush();
   if (to_self_.empty()) return false;
   for (auto& [header, payload] : std::exchange(to_self_, {})) {
@@ -230,7 +202,6 @@ void Mesh::abort(const Bytes& reason) {
     link->finish();
   }
   to_self_.clear();
-  readable_.clear();
 }
 
 bool Mesh::closed() const {

@@ -11,17 +11,16 @@
 namespace kps {
 
 // The transport over TCP between hosts, and over shared memory within one. It carries frames over
-// one task's links, watches that their peers live, and ends them. Each task has a control link to
-// the negotiator, so that an announcement never queues behind data.
+// one thread's links, watches that their peers live, and ends them. A task's first thread also has
+// a control link to the negotiator, so that an announcement never queues behind data.
 class Mesh final : public Transport, Connection::Handler {
  public:
-  Mesh(const Plan& plan, Listeners listeners, KeptLinks kept, Poller& poller, Receiver& receiver,
-       Counters& counters);
+  Mesh(const Plan& plan, KeptLinks kept, Poller& poller, Receiver& receiver, Counters& counters);
 
   Links& links() { return links_; }
   bool connected() const { return links_.connected(); }
 
-  // What is told to this very task arrives in `flush`.
+  // What is told to this very task arrives in `flush`, as does all that a later thread tells.
   void tell(int peer, Type type, Bytes payload = {}) override;
   void send(int peer, Header header, Bytes payload = {}) override;
   void let_go_of(uint64_t exchange) override;
@@ -31,7 +30,6 @@ class Mesh final : public Transport, Connection::Handler {
   bool reaches(int peer) override;
   double round_trip() const override { return links_.round_trip(); }
   Counters& counters() override { return counters_; }
-  Team& team() override { return team_; }
 
   // Waits at most `seconds` for frames or for a wake-up, and returns whether anything happened.
   bool poll(double seconds);
@@ -48,22 +46,18 @@ class Mesh final : public Transport, Connection::Handler {
 
  private:
   Link& data_link(int peer, int lane);
-  void read_chunks();
   void lose(const Link& link, const std::string& how);
 
   Bytes landing(Connection& from, const Header& header) override;
   void on_frame(Connection& from, const Header& header, Bytes payload) override;
   void on_closed(Connection& which, const std::string& why) override;
-  bool takes_over_reading(Connection& from) override;
 
   const Plan& plan_;
   Poller& poller_;
   Receiver& receiver_;
   Counters& counters_;
-  Team team_;
   Links links_;
 
-  std::vector<Connection*> readable_;
   std::deque<std::pair<Header, Bytes>> to_self_;
   double sockets_due_ = 0;
   std::optional<Failure> suspicion_;

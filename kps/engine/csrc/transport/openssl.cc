@@ -30,4 +30,13 @@ const Library& library() {
   return loaded;
 }
 
+std::string last_error() {
+  const char* reason = library().ERR_reason_error_string(library().ERR_get_error());
+  return reason ? reason : "no reason given";
+}
+
+void require(bool holds) {
+  if (!holds) throw Failure(KPS_CONFIG, text("OpenSSL cannot start TLS 1.3: ", last_error(), "."));
+}
+
 }  // namespace kps::openssl

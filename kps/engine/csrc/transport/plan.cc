@@ -1,6 +1,7 @@
 #include "transport/plan.h"
 
 #include <algorithm>
+#include <set>
 
 #include "base/failure.h"
 
@@ -10,7 +11,7 @@ Plan::Plan(const kps_plan& plan)
     : worker_count(plan.worker_count),
       self(plan.self),
       generation(plan.generation),
-      threads(std::max(plan.threads, 1)),
+      threads(std::clamp(plan.threads, 1, 255)),
       peer_timeout(plan.peer_timeout),
       stall_timeout(plan.stall_timeout),
       warnings(plan.warnings),
@@ -38,7 +39,8 @@ Plan::Plan(const kps_plan& plan)
     if (tasks[task].holds_tables) holders.push_back(task);
   }
   // One connection often cannot fill a link. With many servers there are enough of them anyway.
-  lanes = servers.size() <= 2 ? 4 : servers.size() <= 3 ? 2 : 1;
+  const int connections = servers.size() <= 2 ? 4 : servers.size() <= 3 ? 2 : 1;
+  lanes = (connections + threads - 1) / threads;
   host_workers.resize(tasks.size());
   for (int rank = 0; rank < worker_count; ++rank) host_workers[tasks[rank].host].push_back(rank);
   for (const std::vector<int>& ranks : host_workers) worker_hosts += !ranks.empty();
@@ -47,6 +49,22 @@ Plan::Plan(const kps_plan& plan)
 bool Plan::serves_on_one_host() const {
   const auto is_beside = [&](int server) { return same_host(server, 0); };
   return worker_hosts == 1 && std::all_of(servers.begin(), servers.end(), is_beside);
+}
+
+int Plan::count_of(const std::vector<int32_t>& parties) const {
+  return parties.empty() ? worker_count : parties.size();
+}
+
+int Plan::count_on(int host, const std::vector<int32_t>& parties) const {
+  const auto is_there = [&](int rank) { return tasks.at(rank).host == host; };
+  return parties.empty() ? host_workers[host].size()
+                         : std::count_if(parties.begin(), parties.end(), is_there);
+}
+
+int Plan::hosts_of(const std::vector<int32_t>& parties) const {
+  std::set<int> hosts;
+  for (int rank : parties) hosts.insert(tasks.at(rank).host);
+  return parties.empty() ? worker_hosts : hosts.size();
 }
 
 std::string Plan::who(int task) const {

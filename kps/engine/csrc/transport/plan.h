@@ -36,6 +36,10 @@ struct Plan {
   bool share_memory(int a, int b) const { return same_host(a, b) && is_worker(a) && is_worker(b); }
   bool asks(int a, int b) const { return is_worker(a) && tasks[b].holds_tables; }
   bool serves_on_one_host() const;  // Whether all workers and servers share one.
+  // For the parties of an exchange, where none stands for all workers.
+  int count_of(const std::vector<int32_t>& parties) const;
+  int count_on(int host, const std::vector<int32_t>& parties) const;
+  int hosts_of(const std::vector<int32_t>& parties) const;
   // "worker 1 at node-b:2222"
   std::string who(int task) const;
   std::string names(const std::vector<int>& some) const;
@@ -50,14 +54,15 @@ struct Plan {
   uint32_t generation;
   SecretKey key;
   std::optional<std::array<uint8_t, 32>> tls_key;
-  int threads;
+  int threads;     // The data threads, of which every task has as many.
+  int thread = 0;  // The one that uses this copy.
   double peer_timeout, stall_timeout;
   bool warnings, tracing, tries_links;
   std::string timeline;
   std::vector<int> servers;  // The tasks that have a share.
   std::vector<int> holders;  // Those that hold tables.
   int worker_hosts = 0;
-  int lanes;  // Connections between a server and a relay on another host.
+  int lanes;  // A thread's connections between a server and a relay on another host.
   std::vector<std::vector<int>> host_workers;  // Ranks by host, rising.
 
  private:

@@ -7,6 +7,9 @@
 
 namespace kps {
 
+// How many connections may be open beyond those that a task expects.
+constexpr size_t kMostStrangers = 64;
+
 // Where a task accepts connections.
 struct Listeners {
   Listeners(const std::string& ip, int port);

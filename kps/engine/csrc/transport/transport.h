@@ -2,7 +2,6 @@
 
 #include "base/counters.h"
 #include "base/memory.h"
-#include "base/team.h"
 #include "transport/frame.h"
 
 namespace kps {
@@ -40,7 +39,6 @@ class Transport {
   virtual bool reaches(int peer) = 0;     // Whether what `send` is given can still arrive.
   virtual double round_trip() const = 0;  // To the farthest peer.
   virtual Counters& counters() = 0;
-  virtual Team& team() = 0;
 };
 
 }  // namespace kps

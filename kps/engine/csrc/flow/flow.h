@@ -1,0 +1,55 @@
+#pragma once
+
+#include <optional>
+#include <tuple>
+
+#include "flow/relay.h"
+#include "flow/server.h"
+#include "flow/worker.h"
+
+namespace kps {
+
+// One data thread's part of every exchange, from the tensors to the sum and back. Flows share
+// nothing but the matches, which never change.
+class Flow {
+ public:
+  using Shared = std::shared_ptr<const Match>;
+
+  // `on_done` gets the id of each of this task's own exchanges, once this part of it is done.
+  Flow(const Plan& plan, Transport& transport, BlockPool& pool,
+       std::function<void(uint64_t)> on_done);
+
+  Window window() const { return pace_.window(transport_.round_trip()); }
+  Timeline& timeline() { return timeline_; }
+
+  // An exchange begins in one of two ways. A task that is no member has no `own` tensors.
+  void offer(const Shared& match, Offer offer, Tensors own);
+  void run(const Shared& match, std::optional<Tensors> own);
+  // Takes back an offer. Its tensors are not read after this.
+  void withdraw(const Match& match);
+
+  Bytes landing(const Header& header);
+  void on_frame(int peer, const Header& header, Bytes payload);
+  void grant() { server_.grant(); }
+  bool can_grant() const { return server_.can_grant(); }
+  bool idle() const { return worker_.idle() && relay_.idle() && server_.idle(); }
+  // Throws if an exchange has stood still for too long.
+  void tick();
+  void note_progress() { progressed_ = running_time(); }
+
+ private:
+  void to_relays(const Match& match, Type type, const Bytes& payload);
+
+  const Plan& plan_;
+  Transport& transport_;
+  Timeline timeline_;
+  Pace pace_;
+  Worker worker_;
+  Relay relay_;
+  Server server_;
+  uint64_t last_id_ = 0;
+  std::vector<std::tuple<int, Header, Bytes>> early_;  // Requests that overtook their verdict.
+  double progressed_ = running_time();
+};
+
+}  // namespace kps
