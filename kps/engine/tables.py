@@ -23,7 +23,7 @@ handles: set[int] = set()
 
 class Order(IntEnum):
     PULL, PUSH, COMMIT, WRITE, OPEN, RELEASE, DROP, LIST, GET, FILL, OVERLAY, SEAL = range(12)
-    CHORE = 12
+    CHORE, FETCH = 12, 13
 
 
 class Distribution(IntEnum):

@@ -61,6 +61,23 @@ Keys draw(std::mt19937_64& random, size_t count) {
   return keys;
 }
 
+template <typename T>
+std::string bytes_of(const T& value) {
+  return {reinterpret_cast<const char*>(&value), sizeof value};
+}
+
+std::string ask(int task, kps_order order, const std::string& payload = "") {
+  order.bytes = payload.size();
+  const std::string request = bytes_of(order) + payload;
+  kps_exchange* exchange = kps_table_ask(task, request.data(), request.size());
+  REQUIRE(kps_wait(exchange, kPatience) == KPS_DONE);
+  uint64_t size = 0;
+  const char* data = static_cast<const char*>(kps_gathered(exchange, &size));
+  const std::string answer(data, data + size);
+  kps_release(exchange);
+  return answer;
+}
+
 }  // namespace
 
 TEST_CASE("a table is trained on ps tasks while another thread trains a second one") {
@@ -86,6 +103,32 @@ TEST_CASE("a table is trained on ps tasks while another thread trains a second o
     other.join();
     CHECK(kps_tables_settle() == 0);
   }
+  job.finish();
+  kps_set_default(nullptr);
+}
+
+TEST_CASE("a ps task fetches a bucket from another, in place of what it had") {
+  const Layout layout{{0, 1, 2}, {0, 1, 1}, 1};
+  Job first(layout), job(layout, false);
+  job.succeed(first, {0, 1, 2});
+  job.join();
+  kps_set_default(job.engines[0]);
+  const kps_table table{3, 7, 0, 5000, kWidth, 1, 1, KPS_UNIFORM, 1, 0, "t"};  // Of one bucket.
+  const auto order = [&](int kind) { return kps_order{kind, 0, INT64_MIN, -1, 0, 0, table}; };
+  const auto write = [&](int task, int64_t first_key, uint64_t count) {
+    std::string rows = bytes_of(count);
+    for (uint64_t i = 0; i < count; ++i) rows += bytes_of(first_key + i);
+    for (float value : ramp(count * kWidth, 1)) rows += bytes_of(value);
+    ask(task, order(KPS_ORDER_OPEN), bytes_of(int32_t{0}));
+    ask(task, order(KPS_ORDER_WRITE), rows);
+  };
+  write(1, 0, 4000);
+  write(2, 9000, 10);
+  const std::string block = ask(1, order(KPS_ORDER_GET));
+  const uint64_t before = bytes_sent(job.engines[0]);
+  CHECK(ask(2, order(KPS_ORDER_FETCH), bytes_of(int32_t{1})) == block.substr(0, sizeof(kps_block)));
+  CHECK(bytes_sent(job.engines[0]) - before < block.size() / 20);
+  CHECK((ask(2, order(KPS_ORDER_GET)) == block));
   job.finish();
   kps_set_default(nullptr);
 }

@@ -51,6 +51,9 @@ enum kps_order_kind {
   KPS_ORDER_OVERLAY,  // Takes a block in any case.
   KPS_ORDER_SEAL,     // Marks the table as changed. The payload may be its last kps_commit.
   KPS_ORDER_CHORE,    // Text for that task's Python, which answers with text.
+  // Gets the block that begins at the key `from` from the int32 task of the payload, and takes it.
+  // A bucket's first block replaces all of that bucket. Answers with the kps_block alone.
+  KPS_ORDER_FETCH,
 };
 enum {
   KPS_MUST_EXIST = 1,   // The asker knows that the table has changed.

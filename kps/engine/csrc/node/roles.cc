@@ -28,6 +28,7 @@ Roles::Roles(const Plan& plan, Listeners listeners, KeptLinks kept, Poller& poll
 // Once connected, so that the other tasks hear why if this fails.
 void Roles::start() {
   if (negotiator_ && plan_.tracing) timeline_file_.emplace(plan_);
+  courier_.start();
 }
 
 void Roles::begin(const std::shared_ptr<Exchange>& exchange) {

@@ -48,9 +48,10 @@ class Packer {
   }
 
   // What is added from here to `end_order` is its payload.
-  void begin_order(int kind, const kps_table& table, uint64_t flags = 0, int bucket = 0) {
+  void begin_order(int kind, const kps_table& table, uint64_t flags = 0, int bucket = 0,
+                   int64_t from = 0, int64_t since = 0) {
     order_ = size_;
-    put(kps_order{kind, bucket, 0, 0, flags, 0, table});
+    put(kps_order{kind, bucket, from, since, flags, 0, table});
   }
   void end_order() {
     reinterpret_cast<kps_order*>(room_.data() + order_)->bytes = size_ - order_ - sizeof(kps_order);

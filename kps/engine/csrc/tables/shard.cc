@@ -221,6 +221,10 @@ void Shard::put(const Block& block, bool overlays) {
 void Shard::seal(const kps_commit* last) {
   changed_ = true;
   if (last) last_ = *last;
+  // Frees the parts of buckets whose moves were cut short, and which then got other homes.
+  for (size_t i = 0; i < buckets_.size(); ++i) {
+    if (!holds(i)) drop(i);
+  }
 }
 
 void Shard::use_optimizer(int optimizer) {

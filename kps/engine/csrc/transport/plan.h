@@ -34,7 +34,9 @@ struct Plan {
   bool same_host(int a, int b) const { return tasks[a].host == tasks[b].host; }
   const std::vector<int>& workers_beside(int task) const { return host_workers[tasks[task].host]; }
   bool share_memory(int a, int b) const { return same_host(a, b) && is_worker(a) && is_worker(b); }
-  bool asks(int a, int b) const { return is_worker(a) && tasks[b].holds_tables; }
+  bool asks(int a, int b) const {
+    return tasks[b].holds_tables && (is_worker(a) || generation > 1);
+  }
   bool serves_on_one_host() const;  // Whether all workers and servers share one.
   // For the parties of an exchange, where none stands for all workers.
   int count_of(const std::vector<int32_t>& parties) const;
