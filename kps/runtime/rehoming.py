@@ -1,20 +1,25 @@
 """Puts the tables right after a change of membership, before any worker uses them again.
 
 An update that some server or worker has seen is completed everywhere: its pushes had all arrived
-before anyone could commit it. Then each bucket is copied to its new homes, by way of rank 0, which
-has a link to every task. All of it can be done again if it is cut short.
+before anyone could commit it. Then each new home of a bucket fetches it from a task that holds it.
+Rank 0 gives the orders, one for each block, and the rows go from server to server. No copy is
+dropped until all have arrived, so all of it can be done again if it is cut short.
 """
 
+import ctypes
+from collections import Counter, deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from kps.engine import tables
-from kps.engine.tables import CCommit, CHolding, CTable, Order
+from kps.engine.tables import CBlock, CCommit, CHolding, CTable, Order
 from kps.errors import KpsError
 from kps.log import logger
 from kps.runtime import encoding
 from kps.runtime.job import Job
 
+# How many blocks one task may be receiving at once, and how many sending. Each has up to 4 MiB.
+_WINDOW = 4
 _LOST = (
     "Rows of the table {} are lost: no task that held them is left.\n  Start the job again, and "
     "it goes on from its last checkpoint if it has kps.callbacks.BackupAndRestore. To outlast the "
@@ -29,6 +34,12 @@ class Known(NamedTuple):
     table: bytes
     last: bytes
     has_changed: bool
+
+
+class _Move(NamedTuple):
+    bucket: int
+    source: int
+    target: int
 
 
 def known_here() -> list[Known]:
@@ -69,8 +80,8 @@ def _rehome(job: Job, reports: list[Known], holdings: dict[int, CHolding]) -> No
     tasks = {task for own in homes for task in own}
     for task in tasks:
         tables.ask(task, Order.OPEN, table)
-    moves = [(b, t) for b, own in enumerate(homes) for t in own if t not in sources[b]]
-    copied = sum(_copy(table, bucket, sources[bucket][0], task) for bucket, task in moves)
+    moves = _moves(homes, sources)
+    copied = _carry_out(table, moves)
     for task in tasks:
         tables.ask(task, Order.SEAL, table, last)
     for task in holdings:
@@ -89,11 +100,44 @@ def _rehome(job: Job, reports: list[Known], holdings: dict[int, CHolding]) -> No
         logger.info("The table %s has all its copies: %d bytes were moved.", table.label, copied)
 
 
-def _copy(table: CTable, bucket: int, source: int, target: int) -> int:
-    sent, size = tables.Asked(target, Order.DROP, table, bucket=bucket), 0
-    for block in tables.blocks_of(source, table, bucket):
-        sent.answer()
-        sent = tables.Asked(target, Order.FILL, table, block, bucket=bucket)
-        size += len(block)
-    sent.answer()
+def _moves(homes: list[list[int]], sources: list[list[int]]) -> list[_Move]:
+    """Lists the copies that are missing. The tasks that hold a bucket share the sending."""
+    moves: list[_Move] = []
+    given: Counter[int] = Counter()
+    for bucket, (own, holders) in enumerate(zip(homes, sources, strict=True)):
+        for target in (task for task in own if task not in holders):
+            source = min(holders, key=given.__getitem__)
+            given[source] += 1
+            moves.append(_Move(bucket, source, target))
+    return moves
+
+
+def _carry_out(table: CTable, moves: list[_Move]) -> int:
+    """Runs the moves side by side, each a block at a time. Returns how many bytes were moved."""
+    running: deque[tuple[_Move, tables.Asked]] = deque()
+    sending: Counter[int] = Counter()
+    receiving: Counter[int] = Counter()
+
+    def fetch(move: _Move, start: int) -> None:
+        source, options = ctypes.c_int32(move.source), {"bucket": move.bucket, "start": start}
+        running.append((move, tables.Asked(move.target, Order.FETCH, table, source, **options)))
+
+    waiting, size = moves, 0
+    while waiting or running:
+        candidates, waiting = waiting, []
+        for move in candidates:
+            if sending[move.source] < _WINDOW and receiving[move.target] < _WINDOW:
+                sending[move.source] += 1
+                receiving[move.target] += 1
+                fetch(move, tables.FIRST_KEY)
+            else:
+                waiting.append(move)
+        move, asked = running.popleft()
+        head = asked.answer()
+        size += CBlock.from_buffer_copy(head).nbytes
+        if (start := tables.next_start(head)) is not None:
+            fetch(move, start)
+        else:
+            sending[move.source] -= 1
+            receiving[move.target] -= 1
     return size

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import shutil
 import signal
 
@@ -105,6 +106,53 @@ def test_server_that_is_told_to_end_hands_over_its_only_copy(start, result, tmp_
     assert job["ps 0"].wait() == 143
     job.ends_alike("ps 0")
     models.assert_close(result(), plain())
+
+
+@pytest.mark.parametrize(
+    ("table", "ending"),
+    [
+        ({"replicas": 2}, signal.SIGKILL),
+        ({"max_rows": 16_384}, signal.SIGTERM),  # Each of its four buckets takes several blocks.
+    ],
+    ids=["rebuilt", "handed over"],
+)
+def test_rows_move_between_servers_and_not_through_rank_0(site, tmp_path, table, ending):
+    """Only one server is left in the end, so the rows that are read include moved ones."""
+    options = {"until": str(end := tmp_path / "end"), "table": table}
+    job = Job(site, 1, 1, 3, options=options, script=["move_rows"])
+    worker = job["worker 0"]
+    for name in ("ps 0", "ps 1"):
+        job.wait_for("worker 0", "step")
+        earlier = len(said(worker, "rehomed"))
+        job[name].signal(ending)
+        job[name].wait()
+        until(lambda n=earlier: len(said(worker, "rehomed")) > n, "the rows to move")
+    job.wait_for("worker 0", "step")
+    end.touch()
+    job.ends_alike("ps 0", "ps 1")
+    moved = sum(map(int, re.findall(r"(\d+) bytes were moved", worker.output)))
+    traffic = sum(each["traffic"] for each in said(worker, "rehomed"))
+    assert said(worker, "rows")[0]["error"] < 1e-3
+    assert moved > 10**7 and traffic < moved / 20
+
+
+def test_rebuild_that_is_cut_short_is_made_again(site, tmp_path):
+    end, gate = tmp_path / "end", tmp_path / "gate"
+    table = {"max_rows": 16_384, "replicas": 3}
+    options = {"until": str(end), "table": table, "after_first_block": str(gate)}
+    job = Job(site, 1, 1, 4, options=options, script=["move_rows"])
+    job.wait_for("worker 0", "step")
+    job.kill("ps 0")
+    job["worker 0"].says('"moving"')
+    job.kill("ps 1")
+    gate.touch()
+    job["worker 0"].says("has 2 of its 3 copies")
+    job.kill("ps 2")
+    job["worker 0"].says("has 1 of its 3 copies")
+    job.wait_for("worker 0", "step")
+    end.touch()
+    job.ends_alike("ps 0", "ps 1", "ps 2")
+    assert said(job["worker 0"], "rows")[0]["error"] < 1e-3
 
 
 def test_one_copy_ends_the_job_which_resumes_with_other_servers(start, result, tmp_path):
