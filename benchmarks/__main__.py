@@ -7,6 +7,7 @@ from pathlib import Path
 
 from benchmarks import (
     chaos,
+    collectives,
     defaults,
     exchanges,
     fast_links,
@@ -36,7 +37,8 @@ CASES = {
         scattering.scattering,
         small.arrays,
         small.traced,
-        small.rank_zero,
+        collectives.round_trips,
+        collectives.rank_zero,
         long_links.long_links,
         fast_links.cpu_cost,
         fast_links.threads,

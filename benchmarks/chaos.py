@@ -42,10 +42,11 @@ except kps.PeerLostError:
 class Run:
     """One `kps run`, and what its tasks have said."""
 
-    def __init__(self, *arguments: object) -> None:
+    def __init__(self, *arguments: object, env: dict[str, Any] | None = None) -> None:
         command = [sys.executable, "-m", "kps", "run", *map(str, arguments)]
+        own = os.environ | {name: str(value) for name, value in (env or {}).items()}
         self.launcher = subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+            command, env=own, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
         )
         self.pids: dict[str, int] = {}
         self.training: set[str] = set()
@@ -148,21 +149,25 @@ def _regroup(job: Run, victim: str) -> tuple[float, float]:
     return max(job.sizes[left][:left]) - began, _cpu_seconds(others) - before
 
 
+def regroupings(size: int, env: dict[str, Any], pause: float = 2) -> list[tuple[float, float]]:
+    """Returns the seconds and the CPU seconds after each of five kills, the oldest's among them."""
+    script, costs = ROOT / "benchmarks" / "regrouping_worker.py", []
+    with contextlib.closing(Run("-n", size, "--min-workers", 2, script, 0.1, env=env)) as job:
+        job.until(lambda: len(job.training) == size, "the start")
+        for index in (size - 1, 0, 3, 1, size - 2):
+            time.sleep(pause)
+            costs.append(_regroup(job, f"worker {index}"))
+    return costs
+
+
 def regrouping(names: Sequence[str]) -> list[Table]:
-    """Workers on one host, of which five are killed in turn, the oldest among them."""
+    """Workers on one host."""
     table = Table("From a kill until all have made the next step", ["workers", "s", "CPU s"])
-    script = ROOT / "benchmarks" / "regrouping_worker.py"
     resource.setrlimit(
         resource.RLIMIT_NOFILE, (1024, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
     )
     for size in SIZES:
-        with contextlib.closing(Run("-n", size, "--min-workers", 2, script, 0.1)) as job:
-            job.until(lambda: len(job.training) == size, "the start")  # noqa: B023
-            costs = []
-            for index in (size - 1, 0, 3, 1, size - 2):
-                time.sleep(2)
-                costs.append(_regroup(job, f"worker {index}"))
-        table.add(str(size), *map(_spread, zip(*costs, strict=True)))
+        table.add(str(size), *map(_spread, zip(*regroupings(size, {}), strict=True)))
     return [table]
 
 

@@ -42,15 +42,10 @@ time.sleep(1e6)
 
 
 class Crew(contextlib.ExitStack):
-    """One process for each entry of `hosts`. On leaving, all that it started is ended.
+    """One process for each entry of `hosts`. On leaving, all that it started is ended."""
 
-    Args:
-        plain: Whether kps sends in the clear, as its peers do, unless a process is told otherwise.
-    """
-
-    def __init__(self, bed: Testbed, hosts: Sequence[int], plain: bool = True) -> None:
+    def __init__(self, bed: Testbed, hosts: Sequence[int]) -> None:
         super().__init__()
-        self._plain = plain
         self.bed, self.hosts = bed, hosts
         self.pids: list[int] = []
         self.server_pids: list[int] = []  # Of the latest job.
@@ -65,7 +60,6 @@ class Crew(contextlib.ExitStack):
     def spawn(self, host: int, command: list[str], pipe: bool = False, **env: object) -> Any:
         threads = max(1, len(os.sched_getaffinity(0)) // len(self.hosts))
         common = {"TF_NUM_INTRAOP_THREADS": threads, "OMP_NUM_THREADS": threads, "PYTHONPATH": ROOT}
-        common |= {"KPS_ENCRYPT": 0} if self._plain else {}
         named = ["unshare", "--uts", "sh", "-c", f'hostname {self.bed.ip(host)}; exec "$@"', "-"]
         process = subprocess.Popen(
             [*self.bed.on(host), *named, *command],

@@ -29,7 +29,7 @@ def defaults(names: Sequence[str]) -> list[Table]:
         accuracy, speed = _train(bed, homes)
         table.add("Fashion-MNIST, 4 epochs: test accuracy", accuracy)
         table.add("Its exchanges, as `fit` reports them: time over M/B", f"{rate / speed:.2f}")
-        with Crew(bed, bed.hosts, plain=False) as crew:
+        with Crew(bed, bed.hosts) as crew:
             entry = Entry("kps", crew.start(each=homes).join("Kps"))
             for workload in ("16 MiB", "ResNet-50"):
                 times = race([entry], workload, 7)["kps"]
@@ -51,7 +51,7 @@ def _train(bed: Testbed, homes: Sequence[dict[str, object]]) -> tuple[str, float
     """The test accuracy, and the bytes a second at which the gradients were exchanged."""
     cluster = {"worker": [f"{bed.ip(host)}:2222" for host in bed.hosts]}
     example = [str(ROOT / "examples" / "keras_mnist.py"), "--data", FASHION_MNIST, "--seed", "0"]
-    with Crew(bed, bed.hosts, plain=False) as crew:
+    with Crew(bed, bed.hosts) as crew:
         workers = []
         for host in bed.hosts:
             config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": host}})

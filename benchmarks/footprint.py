@@ -35,7 +35,7 @@ def megabytes(pid: int, field: str) -> float:
     )
 
 
-def _cpu_seconds(pid: int) -> float:
+def cpu_seconds(pid: int) -> float:
     threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
     return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
 
@@ -70,9 +70,9 @@ def memory(names: Sequence[str]) -> list[Table]:
             before = megabytes(pid, "VmRSS")
             crew.time(loops=10_000)
             column["MB of growth over 10,000 steps"] = f"{megabytes(pid, 'VmRSS') - before:.1f}"
-            before = _cpu_seconds(pid)
+            before = cpu_seconds(pid)
             time.sleep(5)
-            column["idle worker, % of a core"] = f"{(_cpu_seconds(pid) - before) * 20:.2f}"
+            column["idle worker, % of a core"] = f"{(cpu_seconds(pid) - before) * 20:.2f}"
             columns.append(column)
     for label in columns[0]:
         table.add(label, *(column[label] for column in columns))
@@ -122,10 +122,10 @@ def startup(names: Sequence[str]) -> list[Table]:
             "`kps server`, from its start until the job runs", f"{time.monotonic() - began:.2f} s"
         )
         time.sleep(1)
-        before = _cpu_seconds(pid)
+        before = cpu_seconds(pid)
         time.sleep(5)
         idle = (
-            f"{megabytes(pid, 'VmRSS'):.0f} MB, {(_cpu_seconds(pid) - before) * 20:.2f}% of a core"
+            f"{megabytes(pid, 'VmRSS'):.0f} MB, {(cpu_seconds(pid) - before) * 20:.2f}% of a core"
         )
         table.add("`kps server`, idle", idle)
     with contextlib.ExitStack() as stack:

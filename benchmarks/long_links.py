@@ -52,14 +52,14 @@ def long_links(names: Sequence[str]) -> list[Table]:
             crew = stack.enter_context(Crew(bed, range(4))).start().join("KpsOnArrays")
             others = [name for name in names if name in ("Open MPI", "Gloo")]
             entries = [Entry("kps", crew), *peers(stack, bed, range(4), others)]
-            columns = [_ratios(bed, entries, size) for size in SIZES]
+            columns = [ratios(bed, entries, size) for size in SIZES]
         for name in columns[0]:
             label = f"{megabits} Mbit/s, {milliseconds} ms: {name}"
             table.add(label, *(f"{column[name]:.2f}" for column in columns))
     return [table]
 
 
-def _ratios(bed: LongLinks, entries: Sequence[Entry], size: str) -> dict[str, float]:
+def ratios(bed: LongLinks, entries: Sequence[Entry], size: str) -> dict[str, float]:
     """Each entry repeats the exchange without a pause, as training does. A name's best counts."""
     least = bound(4, 0) * workloads.size_of(size) / bed.rate + bed.round_trip
     count = max(1, min(9, round(_SECONDS / least)))

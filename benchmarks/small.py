@@ -61,20 +61,3 @@ def costs(me: Contestant, loops: int) -> tuple[float, float]:
     after = totals()
     me.exchanges[""]()
     return after[0] - before[0], after[1] - before[1]
-
-
-def rank_zero(names: Sequence[str]) -> list[Table]:
-    """What a repeated exchange costs rank 0, with each worker a host of its own to kps."""
-    sizes = {"4 KiB": 256, "1 MiB": 24}
-    header = [f"{size}, {what}" for size in sizes for what in ("bytes", "CPU")]
-    table = Table("Rank 0's cost over the other workers' median", ["workers", *header])
-    for workers in (8, 16, 32, 64):
-        with Testbed(1) as bed, Crew(bed, [0] * workers) as crew:
-            crew.start(KPS_TRANSPORT="tcp", OPENBLAS_NUM_THREADS=1).join("KpsOnArrays")
-            ratios = []
-            for size, loops in sizes.items():
-                crew.call("prepare", size, "")
-                first, *others = crew.call("call", __name__, "costs", loops)
-                ratios += list(first / np.median(others, axis=0))
-        table.add(str(workers), *(f"{ratio:.2f}" for ratio in ratios))
-    return [table]
