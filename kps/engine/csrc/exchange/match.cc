@@ -63,7 +63,7 @@ uint64_t row_bytes(const Member& member) { return member.rows ? member.bytes / m
 
 // By target, so that a part's server tends to be on its target's host. A target's sources take
 // turns, each with a slice, or several servers would wait for one link while others are idle.
-std::vector<Part> all_to_all(const std::vector<Member>& members) {
+std::vector<Part> all_to_all(const std::vector<Member>& members, uint64_t most_slices) {
   std::vector<Part> parts;
   const int count = members.size();
   std::vector<uint64_t> sent(count), starts(count + 1);
@@ -72,7 +72,7 @@ std::vector<Part> all_to_all(const std::vector<Member>& members) {
       const Member& member = members[source];
       starts[source + 1] = starts[source] + member.splits.at(target) * row_bytes(member);
     }
-    const int slices = std::clamp<uint64_t>(starts[count] / count / kLeastSlice, 1, kMostSlices);
+    const int slices = std::clamp<uint64_t>(starts[count] / count / kLeastSlice, 1, most_slices);
     for (int turn = 0; turn < slices * count; ++turn) {
       const int source = (target + turn) % count, slice = turn / count;
       const uint64_t size = starts[source + 1] - starts[source];
@@ -88,10 +88,11 @@ std::vector<Part> all_to_all(const std::vector<Member>& members) {
 
 uint64_t nonce_of(const Key& key) { return siphash({}, encode(key).view()); }
 
-std::vector<Part> parts_of(const Verdict& verdict) {
+std::vector<Part> parts_of(const Plan& plan, const Verdict& verdict) {
   const std::vector<Member>& members = verdict.members;
   if (verdict.total == 0 || verdict.ruling == kCancelled) return {};
-  if (is_all_to_all(verdict.op)) return all_to_all(members);
+  if (is_all_to_all(verdict.op))
+    return all_to_all(members, plan.worker_hosts > 1 ? kMostSlices : 1);
   if (!gathers(verdict.op) && !verdict.scatters) {
     return {{verdict.op == KPS_BROADCAST ? verdict.root : -1, -1, {0, verdict.total}, 0, 0}};
   }
@@ -124,7 +125,7 @@ std::vector<double> factors_of(const std::vector<Member>& members) {
 }
 
 Match::Match(const Plan& plan, Verdict verdict) : Verdict(std::move(verdict)) {
-  spread(plan);
+  lay_out(plan);
   const std::vector<double> overall = factors_of(members);
   std::map<int, std::vector<size_t>> by_host;
   for (size_t i = 0; i < members.size(); ++i) {
@@ -159,11 +160,12 @@ Match::Match(const Plan& plan, uint64_t id, const std::map<int, Offer>& by_host)
 
 Match::Match(const Plan& plan, uint64_t id, const Offer& own)
     : Verdict(verdict_of(plan, id, own)), sole_server(own.sole_server) {
-  spread(plan);
+  lay_out(plan);
 }
 
 // What is kept for a stream stays on its threads.
-void Match::spread(const Plan& plan) {
+void Match::lay_out(const Plan& plan) {
+  parts = parts_of(plan, *this);
   const uint64_t least = std::max(kLeastForThread, kLeastShareForThread * plan.servers.size());
   if (total >= least) {
     threads = std::min<uint64_t>(plan.threads, total / least);

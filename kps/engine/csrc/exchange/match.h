@@ -40,7 +40,7 @@ struct Part {
 uint64_t nonce_of(const Key& key);
 
 // In order, and none of them empty.
-std::vector<Part> parts_of(const Verdict& verdict);
+std::vector<Part> parts_of(const Plan& plan, const Verdict& verdict);
 
 // A verdict, or offers that agree, with what follows: who sends which bytes, and how they combine.
 // Sums run in rank order within each host, and then in the order of the hosts.
@@ -87,14 +87,14 @@ struct Match : Verdict {
   Seed seed(uint64_t offset, int own) const { return {nonce, offset, uint64_t(own)}; }
   int weight() const;
 
-  std::vector<Part> parts = parts_of(*this);
+  std::vector<Part> parts;
   std::vector<Group> groups;
   int sole_server = -1;  // If not negative, it sums all.
   int threads = 1;       // How many data threads have a part of it.
   double since = now();
 
  private:
-  void spread(const Plan& plan);
+  void lay_out(const Plan& plan);
   int place_of(const Plan& plan, int thread) const {
     return (thread + plan.threads - first_thread_) % plan.threads;
   }

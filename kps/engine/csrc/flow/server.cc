@@ -19,8 +19,27 @@ uint64_t stretched(uint64_t size, double density) {
 void Server::on_match(const std::shared_ptr<const Match>& match, const Offers::Set& offers) {
   const Range share = match->share_of(plan_, plan_.self);
   if (share.size() == 0) return;
-  Job& job = jobs_[{match->priority, ++job_count_}] = {match, share, {}};
+  Job job{match, share, {}};
   for (const auto& [host, offer] : offers) job.unasked[host] = share.begin + offer.unasked;
+  if (!is_all_to_all(match->op) || match->groups.size() == 1) {
+    if (match->weights_use == kUpdate) job.source = match->members[0].rank;
+    jobs_[{match->priority, ++job_count_}] = std::move(job);
+    return;
+  }
+  for (const Member& member : match->members) {
+    job.source = member.rank;
+    job.left = share;
+    skip_others(job);
+    if (job.left.size() > 0) jobs_[{match->priority, ++job_count_}] = job;
+  }
+}
+
+void Server::skip_others(Job& job) {
+  while (job.source >= 0 && job.left.size() > 0) {
+    const Part& part = job.match->part_at(job.left.begin);
+    if (part.is_from(job.source)) return;
+    job.left.begin = std::min(part.range.end, job.left.end);
+  }
 }
 
 void Server::on_offer(int relay, uint64_t id, Offer offer) {
@@ -48,16 +67,21 @@ int Server::idlest_lane() const {
   return std::min_element(chunks_on.begin(), chunks_on.end()) - chunks_on.begin();
 }
 
-// An asynchronous update keeps only one worker's link busy, so the workers take turns.
+// A job with one source keeps only that one's link busy, so the sources get equal parts of the
+// window. Otherwise it would fill with the slowest one's chunks, behind which its grants queue.
 Server::Jobs::iterator Server::next_job() {
-  if (jobs_.begin()->second.match->weights_use != kUpdate) return jobs_.begin();
-  const auto open_for = [&](const Jobs::value_type& job) {
-    return std::count_if(chunks_.begin(), chunks_.end(), [&](const auto& open) {
-      return open.second.match->members[0].rank == job.second.match->members[0].rank;
-    });
+  const Job& first = jobs_.begin()->second;
+  if (first.source < 0) return jobs_.begin();
+  std::map<int, int> open;  // By source.
+  for (const auto& entry : chunks_) ++open[entry.second.source];
+  const auto turn = [&](const Jobs::value_type& entry) {
+    const Job& job = entry.second;
+    const bool is_update = first.match->weights_use == kUpdate;
+    return std::tuple(!is_update && job.match != first.match, open[job.source],
+                      is_update ? 0 : job.left.begin);
   };
   return std::min_element(jobs_.begin(), jobs_.end(),
-                          [&](const auto& a, const auto& b) { return open_for(a) < open_for(b); });
+                          [&](const auto& a, const auto& b) { return turn(a) < turn(b); });
 }
 
 Header Server::next_chunk(const Job& job) const {
@@ -84,9 +108,11 @@ void Server::grant() {
     const Header header = next_chunk(job);
     const Place place(header.exchange, header.offset);
     job.left.begin += header.length;
+    skip_others(job);
     if (job.since == 0) job.since = now();
     const bool last = job.left.size() == 0;
-    Chunk& chunk = chunks_[place] = {job.match, header, {}, last ? job.since : 0, job.density};
+    Chunk& chunk =
+        chunks_[place] = {job.match, header, {}, last ? job.since : 0, job.density, job.source};
     load_.add(*job.match, header);
     if (auto early = unasked_.extract(place)) chunk.by_host = std::move(early.mapped());
 

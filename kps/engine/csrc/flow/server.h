@@ -43,6 +43,7 @@ class Server {
     std::shared_ptr<const Match> match;
     Range left;
     std::map<int, uint64_t> unasked;  // By host: the offset up to which it needs no grant.
+    int source = -1;                  // If not negative, it has only the parts from this worker.
     double since = 0;                 // When its first chunk was granted.
     // How much of its last result went over the wire.
     std::shared_ptr<double> density = std::make_shared<double>(1);
@@ -53,12 +54,14 @@ class Server {
     std::map<int, Bytes> by_host;
     double job_since;                 // Zero for all but the last chunk of a job.
     std::shared_ptr<double> density;  // That of its job.
-    size_t hosts = 0;                 // How many it concerns.
+    int source;
+    size_t hosts = 0;  // How many it concerns.
   };
 
   using Jobs = std::map<std::pair<int32_t, uint64_t>, Job>;  // By priority, then by age.
   using Place = std::pair<uint64_t, uint64_t>;               // An exchange's id, and an offset.
 
+  static void skip_others(Job& job);
   Jobs::iterator next_job();
   Header next_chunk(const Job& job) const;
   int idlest_lane() const;
