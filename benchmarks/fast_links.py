@@ -3,22 +3,17 @@
 import collections
 import contextlib
 import functools
-import itertools
 import os
 import secrets
-import signal
 import statistics
 import subprocess
-import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benchmarks import workloads
-from benchmarks.contestant import Contestant
 from benchmarks.crew import Crew
 from benchmarks.race import Entry, race, summary
 from benchmarks.report import Table
@@ -26,7 +21,6 @@ from benchmarks.testbed import Testbed
 
 _WORKLOAD, _LOOPS = "16 MiB", 120
 _IPERF_PORT = "15201"
-_TURN_SECONDS = 0.005
 
 
 def _busy_seconds() -> float:
@@ -53,87 +47,75 @@ def _iperf(bed: Testbed, size: int) -> None:
             server.terminate()
 
 
-def _summing_seconds() -> float:
-    """For each GB on the wire, half of which two hosts add to as much of their own."""
-    own, other = workloads.arrays(_WORKLOAD, 1)[0].reshape(-1, 1 << 18), np.ones(1 << 18, "float32")
-    result = own.copy()
-    began = time.process_time()
-    for _ in range(20):
-        for chunk, place in zip(own, result, strict=True):
-            np.add(other, chunk, out=place)
-    return (time.process_time() - began) / (20 * own.nbytes / 1e9) / 2
-
-
-def thread_seconds(me: Contestant) -> dict[str, float]:
-    """In a worker: the CPU seconds of each of the engine's threads so far."""
-    return {
-        task.name: int((task / "schedstat").read_text().split()[0]) / 1e9
-        for task in Path("/proc/self/task").iterdir()
-        if (task / "comm").read_text().strip() in ("kps-engine", "kps-data")
-    }
+def _cipher_seconds() -> float:
+    """To encrypt and decrypt a GB that lies in the cache, by OpenSSL's own benchmark."""
+    command = ["openssl", "speed", "-mr", "-seconds", "1", "-bytes", "32768", "-evp", "aes-128-gcm"]
+    runs = (subprocess.run(command + way, capture_output=True) for way in ([], ["-decrypt"]))
+    return sum(1e9 / float(run.stdout.split(b":")[-1]) for run in runs)
 
 
 def cpu_cost(names: Sequence[str]) -> list[Table]:
     """2 hosts with no limit on the link. Both ends count, and both directions carry data."""
-    secret = {"KPS_SECRET": secrets.token_hex(16), "KPS_ENCRYPT": 1}
-    ways: dict[str, dict[str, Any]] = {
-        "kps": {},
-        "kps, 2 threads": {"KPS_THREADS": 2},
-        "kps, encrypted": secret,
-    }
+    ways: dict[str, dict[str, Any]] = {"kps": {"KPS_ENCRYPT": 0}, "kps, encrypted": {}}
     costs: dict[str, list[float]] = collections.defaultdict(list)
     with Testbed(2) as bed, contextlib.ExitStack() as stack:
         crews = {name: stack.enter_context(Crew(bed, [0, 1])) for name in ways}
         for name, crew in crews.items():
             crew.start(**ways[name]).join("KpsOnArrays").call("prepare", _WORKLOAD, "")
             crew.time(loops=20)
-        for _ in range(5):
+        for _ in range(7):
             costs["iperf3"].append(_for_each_gb(bed, lambda: _iperf(bed, 2 << 30)))
             for name, crew in crews.items():
                 costs[name].append(_for_each_gb(bed, functools.partial(crew.time, "", _LOOPS)))
-            costs["summing alone"].append(_summing_seconds())
-    table = Table("CPU seconds for each GB over TCP", ["", "seconds", "over iperf3, summing aside"])
-    least, summing = (statistics.median(costs[name]) for name in ("iperf3", "summing alone"))
+            costs["the cipher alone"].append(_cipher_seconds())
+    table = Table("CPU seconds for each GB over TCP", ["", "seconds"])
     for name, seconds in costs.items():
-        ratio = f"{(statistics.median(seconds) - summing) / least:.2f}" if name in ways else ""
-        table.add(name, summary(seconds, 1), ratio)
+        table.add(name, summary(seconds, 1))
+    added = np.subtract(costs["kps, encrypted"], costs["kps"]) / costs["the cipher alone"]
+    table.add("what encryption adds, over the cipher's own", summary(list(added), 1))
     return [table]
 
 
-def _take_turns(sides: Sequence[Sequence[int]], until: Callable[[], bool]) -> None:
-    """Lets only one side's processes run at a time."""
+def _data_threads(pid: int) -> list[Path]:
+    """The engine's comes first."""
+    tasks = {task: (task / "comm").read_text() for task in Path(f"/proc/{pid}/task").iterdir()}
+    return [
+        task for name in ("kps-engine\n", "kps-data\n") for task in tasks if tasks[task] == name
+    ]
 
-    def send(pids: Sequence[int], number: signal.Signals) -> None:
-        for pid in pids:
-            os.kill(pid, number)
 
-    while not until():
-        for running, waiting in itertools.permutations(sides):
-            send(waiting, signal.SIGSTOP)
-            send(running, signal.SIGCONT)
-            time.sleep(_TURN_SECONDS)
-    send([pid for side in sides for pid in side], signal.SIGCONT)
+def _thread_seconds(pid: int) -> Any:
+    return np.array([int((t / "schedstat").read_text().split()[0]) for t in _data_threads(pid)])
+
+
+def _give_each_pair_a_core(crew: Crew) -> None:
+    cores = sorted(os.sched_getaffinity(0))
+    for pid in crew.pids:
+        os.sched_setaffinity(pid, cores[:1])
+        for task, core in zip(_data_threads(pid), cores, strict=False):
+            os.sched_setaffinity(int(task.name), [core])
 
 
 def threads(names: Sequence[str]) -> list[Table]:
-    """How worker 0's data path divides.
-
-    It takes turns with its peers. So it has all cores and finds its sockets full, as it would on a
-    link that is faster than one thread.
-    """
-    table = Table("Share of each thread in the data path's CPU time, %", ["KPS_THREADS", "shares"])
-    for count in (2, 4):
-        with Testbed(2) as bed, Crew(bed, [0, 1]) as crew, ThreadPoolExecutor() as pool:
-            crew.start(KPS_THREADS=count).join("KpsOnArrays").call("prepare", "64 MiB", "")
-            crew.time(loops=20)
-            before = crew.call("call", __name__, "thread_seconds")[0]
-            exchanges = pool.submit(crew.time, loops=5)
-            _take_turns([crew.pids[:1], crew.pids[1:]], exchanges.done)
-            exchanges.result()
-            after = crew.call("call", __name__, "thread_seconds")[0]
-        spent = [seconds - before.get(thread, 0) for thread, seconds in after.items()]
-        table.add(str(count), ", ".join(f"{100 * each / sum(spent):.0f}" for each in spent))
-    return [table]
+    """2 hosts with no limit on the link. The two ends of a thread's connections share one core."""
+    rates = Table("Gbit/s each way", ["", "1 thread, 1 core", "2 threads, 2 cores", "ratio"])
+    shares = Table("Each of 4 threads' share of their CPU time, %", ["", "shares"])
+    for label, env in (("plain", {"KPS_ENCRYPT": 0}), ("encrypted", {})):
+        with Testbed(2) as bed, contextlib.ExitStack() as stack:
+            crews = {count: stack.enter_context(Crew(bed, [0, 1])) for count in (1, 2, 4)}
+            for count, crew in crews.items():
+                crew.start(KPS_THREADS=count, **env).join("KpsOnArrays")
+            for count in (1, 2):
+                _give_each_pair_a_core(crews[count])
+            times = race([Entry(str(n), crews[n]) for n in (1, 2)], "64 MiB", 9, loops=5)
+            one, two = (workloads.size_of("64 MiB") * 8e-9 / np.array(t) for t in times.values())
+            rates.add(label, *(summary(list(each), 1) for each in (one, two, two / one)))
+            crews[4].call("prepare", "64 MiB", "")
+            before = _thread_seconds(crews[4].pids[0])
+            crews[4].time(loops=40)
+            spent = _thread_seconds(crews[4].pids[0]) - before
+            shares.add(label, ", ".join(f"{100 * each:.0f}" for each in spent / spent.sum()))
+    return [rates, shares]
 
 
 def encryption(names: Sequence[str]) -> list[Table]:
