@@ -48,6 +48,8 @@ class Membership:
         self._accepted: Proposal | None = None
         self._heard: dict[str, Status] = {}  # By control address.
         self._silent: set[str] = set()
+        self._seated: set[str] = set()  # The keys of `formed`'s members,
+        self._seats: dict[str, tuple[Member, int]] = {}  # and each with its ballot, by address.
         self._views: dict[object, object] = {}
         if formed:
             self._form(formed)
@@ -228,27 +230,23 @@ class Membership:
 
     def sees_strangers(self) -> bool:
         """Whether some process, perhaps this one, is not in the generation that this one runs."""
-        return not self._present().keys() <= self._seated()
+        return not self._present().keys() <= self._seated
 
     def has_candidates(self) -> bool:
         """Whether a task waits to be let in. Only a senior can tell."""
         if not self.formed or not self.sees_strangers():
             return False
-        return {status.record.key for status in self._next()} > self._seated()
+        return {status.record.key for status in self._next()} > self._seated
 
     def is_disturbed(self) -> bool:
         """Whether a member of the generation that has just formed will never connect to it."""
         assert self.formed
-        for member, ballot in zip(self.formed.members, self.formed.ballots, strict=True):
-            theirs = self._heard.get(member.control)
-            gave_up = (
-                theirs
-                and theirs.accepted != self.formed.generation.id
-                and (theirs.ballot > ballot or theirs.member.incarnation != member.incarnation)
-            )
-            if gave_up or member.control in self._silent:
+        for address in self._heard.keys() & self._seats.keys():
+            theirs, (member, ballot) = self._heard[address], self._seats[address]
+            has_moved = theirs.ballot > ballot or theirs.member.incarnation != member.incarnation
+            if has_moved and theirs.accepted != self.formed.generation.id:
                 return True
-        return False
+        return not self._silent.isdisjoint(self._seats)
 
     def is_dropped(self) -> bool:
         """Whether this worker was a member, and the job has gone on without it."""
@@ -288,10 +286,6 @@ class Membership:
     @_kept
     def _ended(self) -> set[str]:
         return {record.key for record in self.status.ended}
-
-    @_kept
-    def _seated(self) -> set[str]:
-        return {member.key for member in self.formed.members} if self.formed else set()
 
     @_kept
     def _present(self) -> dict[str, Status]:
@@ -382,7 +376,10 @@ class Membership:
 
     def _form(self, proposal: Proposal) -> None:
         self.formed, self.proposal = proposal, None
-        self._silent -= {member.control for member in proposal.members}  # Until shown otherwise.
+        self._seated = {member.key for member in proposal.members}
+        seats = zip(proposal.members, proposal.ballots, strict=False)  # The first has no ballots.
+        self._seats = {member.control: (member, ballot) for member, ballot in seats}
+        self._silent -= self._seats.keys()  # Until shown otherwise.
         self._vote(
             record=Record(self.status.record.key, proposal.generation, []),
             waiting=False,

@@ -1,6 +1,7 @@
 """What tasks and the coordinator say to each other, as JSON."""
 
 import dataclasses
+import functools
 import json
 import typing
 from dataclasses import dataclass
@@ -262,17 +263,29 @@ _BY_NAME = {kind.__name__: kind for kind in typing.get_args(Message)}
 
 
 def encode(message: Message) -> bytes:
-    """Writes each generation once, and then only its id, since a status may hold it many times."""
+    """Writes each generation once, and then only its id, since a status may hold it many times.
+
+    A list with an entry for each task travels as lines of one string, which is far quicker to read.
+    """
     seen: set[str] = set()
 
     def fields(part: object) -> object:
-        if isinstance(part, Generation):
-            if part.id in seen:
-                return part.id
-            seen.add(part.id)
-        return vars(part)
+        if isinstance(part, Status):
+            return vars(part) | {"contacts": "\n".join(part.contacts)}
+        if not isinstance(part, Generation):
+            return vars(part)
+        if part.id in seen:
+            return part.id
+        seen.add(part.id)
+        return [part.number, part.id, "\n".join(part.workers), "\n".join(part.former)]
 
     return json.dumps([type(message).__name__, message], default=fields).encode()
+
+
+@functools.lru_cache(64)
+def _generation(*given: Any) -> Generation:
+    number, name, workers, former = msgspec.convert(given, tuple[int, str, str, str])
+    return Generation(number, name, workers.splitlines(), former.splitlines())
 
 
 def decode(data: bytes | str) -> Message | None:
@@ -285,13 +298,17 @@ def decode(data: bytes | str) -> Message | None:
     def generation(given: Any) -> Generation:
         if isinstance(given, str):
             return seen[given]
-        return seen.setdefault(given["id"], msgspec.convert(given, Generation))
+        return seen.setdefault((found := _generation(*given)).id, found)
 
     def with_generations(fields: dict[str, Any]) -> dict[str, Any]:
-        if "formed" not in fields:  # Only records repeat generations.
-            return fields
-        formed, *attempts = map(generation, [fields["formed"], *fields["attempts"]])
-        return fields | {"formed": formed, "attempts": attempts}
+        if "formed" in fields:
+            formed, *attempts = map(generation, [fields["formed"], *fields["attempts"]])
+            return fields | {"formed": formed, "attempts": attempts}
+        if "ballots" in fields:
+            return fields | {"generation": generation(fields["generation"])}
+        if "contacts" in fields:
+            return fields | {"contacts": str.splitlines(fields["contacts"])}
+        return fields
 
     try:
         name, fields = json.loads(data, object_hook=with_generations)

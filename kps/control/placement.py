@@ -5,6 +5,9 @@ from collections.abc import Sequence
 
 from kps.control.messages import Member
 
+# Each of them needs a link to every worker of its host. More would only wait for memory.
+_MOST_SUMMERS_ON_A_HOST = 16
+
 
 def host_shares(n: int, k: int) -> tuple[float, float]:
     """The shares of one worker host and of one ps host, with `n` and `k` of them.
@@ -32,7 +35,12 @@ def shares(hosts: Sequence[int], workers: int) -> list[float]:
     on_worker_host = Counter(hosts[:workers])
     on_ps_host = Counter(host for host in hosts[workers:] if host not in on_worker_host)
     of_worker_host, of_ps_host = host_shares(len(on_worker_host), len(on_ps_host))
-    return [of_worker_host / on_worker_host[host] for host in hosts[:workers]] + [
+    seen, own = Counter[int](), []
+    for host in hosts[:workers]:
+        seen[host] += 1
+        summers = min(on_worker_host[host], _MOST_SUMMERS_ON_A_HOST)
+        own.append(of_worker_host / summers if seen[host] <= summers else 0.0)
+    return own + [
         of_ps_host / on_ps_host[host] if host in on_ps_host else 0.0 for host in hosts[workers:]
     ]
 

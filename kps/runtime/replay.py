@@ -356,7 +356,9 @@ class ReplayLog:
         fit = self._fit.report() if self._fit else None
         steps, tables = job.counters().steps, rehoming.known_here()
         own = _Standing(self._at, self.known, self._since, len(self._archive), steps, fit, tables)
-        reports = self._gather("regrouping", own)
+        parts = self._gather("regrouping", own)
+        loaded = {part: encoding.loads(part) for part in set(parts.values())}  # Most are alike.
+        reports: dict[int, _Standing] = {rank: loaded[part] for rank, part in parts.items()}
         holders = [rank for rank, report in reports.items() if report.since]
         if not holders:
             return False
@@ -367,7 +369,7 @@ class ReplayLog:
         leader = max(holders, key=lambda rank: (reports[rank].known, -rank))
         known, fewest = reports[leader].known, min(r.entries for r in reports.values())
         parcel = (self._archive.since(fewest), self._results) if job.rank == leader else ([], {})
-        entries, results = self._gather("catching up", parcel)[leader]
+        entries, results = encoding.loads(self._gather("catching up", parcel)[leader])
         fits = {rank: report.fit for rank, report in reports.items()}
         if self._fit and all(r.fit and r.at.point == self._at.point for r in reports.values()):
             self._fit.reconcile(fits, leader, self._at <= known)
@@ -383,11 +385,11 @@ class ReplayLog:
         self._resumed, self._presence.has_state = False, True
         return True
 
-    def _gather(self, title: str, value: T) -> dict[int, T]:
+    def _gather(self, title: str, value: object) -> dict[int, bytes]:
         data = np.frombuffer(encoding.dumps(value), "uint8")
         with self._job.explaining(KpsError):
             parts = ArrayExchange(self._job.engine, Op.GATHER, [data], title=title).result()
-        return {rank: encoding.loads(part.tobytes()) for rank, part in parts.items()}
+        return {rank: part.tobytes() for rank, part in parts.items()}
 
 
 def _headline(message: str) -> str:

@@ -20,7 +20,7 @@ struct Hello {
   int32_t thread = 0;
 
   static Hello from(int task, int lane, int thread) {
-    std::random_device random;
+    thread_local std::random_device random;
     return {task, lane, uint64_t{random()} << 32 | random(), thread};
   }
   // No task has the number of a hello that is malformed.

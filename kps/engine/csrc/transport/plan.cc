@@ -7,6 +7,9 @@
 
 namespace kps {
 
+// Each relay needs a link to every worker of its host.
+constexpr size_t kMostRelays = 16;
+
 Plan::Plan(const kps_plan& plan)
     : worker_count(plan.worker_count),
       self(plan.self),
@@ -88,7 +91,7 @@ int Plan::relay_for(int server, int host) const {
   const std::vector<int>& workers = host_workers[host];
   if (workers.empty() || tasks[server].share == 0) return -1;
   if (is_worker(server) && tasks[server].host == host) return server;
-  return workers[server % workers.size()];
+  return workers[server % std::min(workers.size(), kMostRelays)];
 }
 
 }  // namespace kps
