@@ -37,6 +37,7 @@ CASES = {
         scattering.scattering,
         small.arrays,
         small.traced,
+        small.many_tensors,
         collectives.round_trips,
         collectives.rank_zero,
         long_links.long_links,

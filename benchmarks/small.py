@@ -46,6 +46,19 @@ def traced(names: Sequence[str]) -> list[Table]:
     return [table]
 
 
+def many_tensors(names: Sequence[str]) -> list[Table]:
+    """83 tensors in a `tf.function` on 2 workers of one host, beside the two parts of that work."""
+    columns = ["push_pull", "only multiplied", "one array", "over those two"]
+    table = Table("83 tensors of 17 MB in all: milliseconds", columns)
+    with Testbed(1) as bed, Crew(bed, [0, 0]) as graph, Crew(bed, [0, 0]) as flat:
+        graph.start().join("Kps")
+        flat.start().join("KpsOnArrays")
+        entries = [Entry("kps", graph), Entry("empty", graph, "empty"), Entry("array", flat)]
+        times = np.array([*race(entries, "83 tensors", 21, 20).values()])
+    table.add(*map(summary, times), summary(list(times[0] / (times[1] + times[2])), 1))
+    return [table]
+
+
 def costs(me: Contestant, loops: int) -> tuple[float, float]:
     """In a worker: the bytes that it moves and the CPU seconds that it takes for some exchanges."""
     import kps

@@ -40,6 +40,7 @@ SHAPES: dict[str, list[Shape]] = {
     **{f"{size} MiB": [(size << 18,)] for size in (1, 2, 4, 16, 64)},
     "ResNet-50": resnet50(),
     "transformer": transformer(),
+    "83 tensors": [*transformer(5, words=1024), (256, 10), (10,)],  # 17 MB.
     "100 MB": [(1_000_000,)] * 25,
     "1 GB": [(10_000_000,)] * 25,
 }

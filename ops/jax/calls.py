@@ -24,7 +24,10 @@ def start(requests: Sequence[Request]) -> list[Tensor]:
 
 
 def wait(requests: Sequence[Request], handles: Sequence[Tensor]) -> Results:
-    outputs = list(map(_wait, requests, handles))
+    """Waits for the most urgent first, since that is done first and can be copied out meanwhile."""
+    order = sorted(range(len(requests)), key=lambda i: requests[i].priority)
+    waited = {i: _wait(requests[i], handles[i]) for i in order}
+    outputs = [waited[i] for i in range(len(requests))]
     done = functools.reduce(jnp.logical_and, (own[0] for own in outputs))
     return Results([own[1:] for own in outputs], done)
 
