@@ -1,5 +1,6 @@
 """The cases that time every kind of collective: its round trips, and what it costs rank 0."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -68,14 +69,21 @@ def round_trips_of(crew: Crew, kind: str, round_trip: float) -> float:
 
 def round_trips(names: Sequence[str]) -> list[Table]:
     """96 KiB on each of 4 hosts, on links of 500 Mbit/s with a round trip of 80 ms."""
-    table = Table("Round trips of a repeated call", ["", "kps", "Open MPI"])
-    with LongLinks(4, 500, 80) as bed, Crew(bed, range(4)) as ours, Crew(bed, range(4)) as theirs:
-        ours.start().join("KpsOnArrays")
-        has_peer = "Open MPI" in names and theirs.start_with_mpirun().join("OpenMpi")
-        for kind in KINDS:
-            crews = [ours, theirs] if has_peer and " " not in kind else [ours]
-            cells = [f"{round_trips_of(crew, kind, bed.round_trip):.2f}" for crew in crews]
-            table.add(kind, *[*cells, ""][:2])
+    columns: dict[str, dict[str, float]] = {}
+    for control in ("cubic", "bbr"):
+        with LongLinks(4, 500, 80) as bed, contextlib.ExitStack() as stack:
+            bed.use_congestion_control(control)
+            ours, theirs = (stack.enter_context(Crew(bed, range(4))) for _ in range(2))
+            crews = {"kps": ours.start().join("KpsOnArrays")}
+            if "Open MPI" in names:
+                crews["Open MPI"] = theirs.start_with_mpirun().join("OpenMpi")
+            for name, crew in crews.items():
+                kinds = (kind for kind in KINDS if crew is ours or " " not in kind)
+                found = {kind: round_trips_of(crew, kind, bed.round_trip) for kind in kinds}
+                columns[f"{name}, {control}"] = found
+    table = Table("Round trips of a repeated call", ["", *columns])
+    for kind in KINDS:
+        table.add(kind, *(f"{c[kind]:.2f}" if kind in c else "" for c in columns.values()))
     return [table]
 
 
