@@ -84,6 +84,9 @@ bench: $(VENV)/installed $(OTHERS)/installed build/peers/installed ## kps beside
 	$(OTHERS)/bin/python -m kps build
 	$(BIN)/python -m benchmarks $(CASES)
 
+compare: $(VENV)/installed ## The checkout's speed beside that of COMMIT, in a few minutes; needs root
+	$(BIN)/python -m benchmarks.compare $(or $(COMMIT),HEAD)
+
 chaos: $(VENV)/installed ## Train through faults; needs root, nftables and Debian's dataset-fashion-mnist
 	$(BIN)/kps build
 	$(BIN)/python -m benchmarks detection regrouping pace chaos same_model
@@ -114,4 +117,4 @@ $(VENV)/installed-demo: pyproject.toml setup.py $(ENGINE_SOURCES)
 	$(BIN)/pip install -q -e '.[tensorflow,examples]'
 	touch $@
 
-.PHONY: demo test test-all test-once test-backends lint docs format test-engine test-gpu-engine test-gpu test-differential test-torch-loops test-versions test-install test-image bench chaos
+.PHONY: demo test test-all test-once test-backends lint docs format test-engine test-gpu-engine test-gpu test-differential test-torch-loops test-versions test-install test-image bench compare chaos

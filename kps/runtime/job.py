@@ -235,8 +235,8 @@ class Job:
         logger.debug("%s joined, and sums %.1f%%.", self.name, 100 * plan.peers[plan.me].share)
 
     def _adopt(self, formed: Proposal) -> Plan:
-        files.make_room(len(formed.members))
         self._plan = plan = planning.plan(formed, self._member, self._control.keys)
+        files.make_room(len(plan.peers), threads=plan.threads)
         self.engine.join(plan, self.settings)
         self.count_steps_from(self._earlier.steps)
         assert self._monitor

@@ -44,7 +44,7 @@ $(OUT)/standard.h.gch: tests/engine/standard.h
 
 $(OUT)/%.o: %.cc $(OUT)/standard.h.gch
 	@mkdir -p $(@D)
-	$(CXX) $(FLAGS) -include $(OUT)/standard.h -MMD -c $< -o $@
+	$(CXX) $(FLAGS) -include $(OUT)/standard.h -MMD -MP -c $< -o $@
 
 -include $(shell find $(OUT) -name '*.d' 2>/dev/null)
 .PHONY: run simulated-gpu gpu

@@ -139,6 +139,29 @@ void scatter_and_join(Worker& worker) {
   barrier(worker, KPS_AS_ZEROS);
 }
 
+// Between hosts these have no token.
+void small_means(Worker& worker) {
+  constexpr int64_t kCount = 24 << 10;
+  float* const values = worker.pinned(kCount);
+  void *const data = worker.allocate(4 * kCount), *const room =
+                                                      worker.allocate(4 * kCount + KPS_GPU_ROOM);
+  const auto mean = [&] {
+    std::fill_n(values, kCount, worker.rank + 1);
+    worker.copy(data, values, 4 * kCount);
+    worker.collect(worker.start("", KPS_MEAN, data, kCount, room), data, kCount);
+    worker.copy(values, data, 4 * kCount);
+    worker.finish();
+    REQUIRE(values[0] == values[kCount - 1]);
+    return values[0];
+  };
+  for (int i = 0; i < 3; ++i) REQUIRE(mean() == 2.5);
+  kps_stats stats;
+  kps_read_stats(worker.engine, &stats);
+  REQUIRE(stats.negotiated == 0);
+  if (worker.rank < 2) REQUIRE(mean() == (1 + 2) / 4.0);
+  barrier(worker, KPS_AS_ZEROS);
+}
+
 int occurrences(const std::string& log, const std::string& part) {
   int count = 0;
   for (size_t at = 0; (at = log.find(part, at)) != std::string::npos; ++at) ++count;
@@ -223,6 +246,7 @@ const std::vector<Case> kCases = {
      }},
     {"each gets its own part, and a host that has joined counts as zeros", kTwoHosts,
      scatter_and_join},
+    {"a small exchange between hosts goes past the negotiator", kTwoHosts, small_means},
     {"workers share a GPU", {{0, 0}, {0, 0}}, train, succeeds("share a GPU")},
     {"there is no NCCL", kOneHost, train, succeeds("has no NCCL"), false, "libabsent.so"},
     {"a lost peer ends a wait in NCCL", kOneHost,

@@ -47,6 +47,8 @@ class Exchange {
   double dilution = 1;    // The part of those who count in a mean that are present.
   double since = 0;       // When it began, and later when it was matched.
   bool is_brief = false;  // Set by Node::submit, and then left alone.
+  // While its input is on its way from a GPU, it only keeps its place among the submitted.
+  std::atomic<bool> is_held{false};
 
  private:
   void prepare_rows(const kps_request& request);

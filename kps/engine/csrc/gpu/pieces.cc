@@ -17,6 +17,12 @@ static_assert(kSliceAlignment * kMostInClique <= KPS_GPU_ROOM, "The last slice i
 
 }  // namespace
 
+bool is_one_plain_piece(const Plan& plan, uint64_t bytes) {
+  const bool has_no_clique = plan.worker_hosts == plan.worker_count;
+  return plan.worker_hosts > 1 && bytes > 0 &&
+         (has_no_clique ? bytes <= kPieceBytes : bytes < kLeastNcclBytes);
+}
+
 Pieces::Pieces(const Plan& plan, const Match& match, const Announce& announce,
                const std::set<int>& cliques) {
   const uint64_t bytes = announce.bytes;

@@ -7,6 +7,9 @@
 
 namespace kps {
 
+// Whether an exchange is one piece among all workers, whoever takes part and whichever have NCCL.
+bool is_one_plain_piece(const Plan& plan, uint64_t bytes);
+
 // How one device exchange crosses the network. Every member works out the same.
 class Pieces {
  public:

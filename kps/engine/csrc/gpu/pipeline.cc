@@ -31,7 +31,9 @@ void Pipeline::start(Device& device, std::shared_ptr<Exchange> exchange, uint8_t
   }
   const auto token = std::make_shared<Exchange>();
   token->announce = exchange->announce;
-  token->announce.bytes = 0;
+  const bool is_plain = !rehearsal && is_one_plain_piece(plan, exchange->announce.bytes);
+  token->is_held = is_plain;  // It then carries the data itself.
+  if (!is_plain) token->announce.bytes = 0;
   token->announce.on_device = true;
   Task made{std::move(exchange), token, buffer, device.record(stream), rehearsal};
 
@@ -49,7 +51,8 @@ void Pipeline::start(Device& device, std::shared_ptr<Exchange> exchange, uint8_t
   }
   Task& task = tasks_.emplace_back(std::move(made));
   try {
-    submit(token, [this, &task] { on_token(task); });
+    submit(token, [this, &task, is_plain] { is_plain ? on_plain_result(task) : on_token(task); });
+    if (is_plain) mailbox_->post([this, &task] { copy_out_plainly(task); });
   } catch (...) {
     tasks_.pop_back();
     throw;
@@ -152,6 +155,26 @@ void Pipeline::on_pieces_done(Task& task) {
     cliques_->own->all_gather(task.buffer, task.slice, nccl_);
     after(nccl_, [this, &task] { finish(task, KPS_DONE); });
   });
+}
+
+void Pipeline::copy_out_plainly(Task& task) {
+  const std::shared_ptr<Exchange> whole = task.pieces[0] = task.token;
+  task.matched = running_time();
+  whole->input = whole->output = device_->pinned(task.exchange->announce.bytes);
+  device_->wait(out_, task.ready);
+  device_->copy(whole->input.data(), task.buffer, whole->input.size(), out_);
+  after(out_, [this, &task, whole] {
+    task.matched = 0;  // The negotiator has the deadline from here on.
+    whole->inspect_input();
+    node_->release(*whole);
+  });
+}
+
+void Pipeline::on_plain_result(Task& task) {
+  task.exchange->members = task.token->members;
+  if (task.token->wait(0) == KPS_CANCELLED) return finish(task, KPS_CANCELLED);
+  task.matched = running_time();
+  copy_back(task, 0);
 }
 
 void Pipeline::finish(Task& task, int outcome) {

@@ -15,7 +15,8 @@ namespace kps {
 // Each begins with an ordering token: an exchange with no data, which matches the workers and tells
 // who takes part. Then come NCCL's reduce-scatter, a copy out, an exchange and a copy back for each
 // piece, a second token among the host's workers, and the all-gather. The negotiator answers tokens
-// in one order, so every process issues its NCCL calls in that order.
+// in one order, so every process issues its NCCL calls in that order. A small exchange between
+// hosts needs no NCCL, and so no token: it is copied out, and made as one in host memory is.
 class Pipeline {
  public:
   explicit Pipeline(std::shared_ptr<Node> node) : node_(std::move(node)) {}
@@ -51,6 +52,9 @@ class Pipeline {
   void copy_back(Task& task, uint64_t offset);
   void on_pieces_done(Task& task);
   void finish(Task& task, int outcome);
+  // In place of the first four, for one with no token.
+  void copy_out_plainly(Task& task);
+  void on_plain_result(Task& task);
 
   std::shared_ptr<Exchange> part_of(const Task& task, const std::string& what) const;
   // Both run `next` on this thread, unless something has failed by then.

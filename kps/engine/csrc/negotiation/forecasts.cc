@@ -14,8 +14,8 @@ constexpr int kMostFitsNeeded = 16;
 constexpr size_t kMostNumbers = 512;
 
 std::string run_of(const Announce& own) {
-  return text(own.key.name, '\0', own.title, '\0', own.op, own.tensors.at(0).form, own.stream,
-              listed(own.parties));
+  const std::string form = own.tensors.empty() ? "" : own.tensors[0].form;
+  return text(own.key.name, '\0', own.title, '\0', own.op, form, own.stream, listed(own.parties));
 }
 
 Size size_of(const Announce& own) { return {own.bytes, own.rows, own.splits, own.count}; }

@@ -128,19 +128,31 @@ void Node::stop_helping() {
   if (helped_until_ > 0) wake();
 }
 
+// With the mutex. Keys follow the order of submission, so only one that has its key may overtake.
+std::shared_ptr<Exchange> Node::take_submitted() {
+  auto next = submitted_.begin();
+  if (next != submitted_.end() && (*next)->is_held) {
+    const auto has_key = [](const auto& each) { return !each->announce.parties.empty(); };
+    next = std::find_if(next, submitted_.end(), has_key);
+  }
+  if (next == submitted_.end()) return nullptr;
+  const std::shared_ptr<Exchange> exchange = std::move(*next);
+  submitted_.erase(next);
+  return exchange;
+}
+
 void Node::take_mail() {
   std::unique_lock lock(mutex_);
   if (abort_) throw *abort_;
   if (state_ != KPS_RUNNING) return;
-  while (!submitted_.empty()) {
-    const std::shared_ptr<Exchange> exchange = std::move(submitted_.front());
-    submitted_.pop_front();
+  while ((beginning_ = take_submitted())) {
     lock.unlock();
-    roles_->begin(exchange);
+    roles_->begin(beginning_);
     lock.lock();
   }
   for (const Chore& chore : std::exchange(answers_, {})) roles_->courier().answer(chore);
-  if (leaving_) roles_->leave(store_->is_in_use && plan_.tasks[plan_.self].holds_tables);
+  if (leaving_ && submitted_.empty())
+    roles_->leave(store_->is_in_use && plan_.tasks[plan_.self].holds_tables);
   if (survey_) roles_->witness().ask(*std::exchange(survey_, std::nullopt));
   if (std::exchange(giving_notice_, false)) roles_->mesh().tell(kNegotiator, Type::kNotice);
   if (const std::optional<int> task = roles_->gave_notice()) {
@@ -166,6 +178,9 @@ void Node::fail(Failure failure) {
   roles_->mesh().abort(encode(Reason{failure.kind, failure.culprit, failure.message}));
   roles_->mesh().flush();
   std::vector<std::shared_ptr<Exchange>> exchanges = roles_->give_up();
+  if (const auto begun = std::exchange(beginning_, nullptr); begun && !begun->is_over()) {
+    if (!std::count(exchanges.begin(), exchanges.end(), begun)) exchanges.push_back(begun);
+  }
   const std::string doing = exchanges.empty() ? "" : describe(exchanges[0]->announce);
   if (failure.kind == KPS_PEER_LOST && !doing.empty() &&
       failure.message.find(doing) == std::string::npos) {
@@ -213,6 +228,12 @@ void Node::submit(std::shared_ptr<Exchange> exchange, bool may_help) {
   lock.unlock();
   turn(0);
   turning_ = false;
+}
+
+void Node::release(Exchange& held) {
+  std::lock_guard lock(mutex_);
+  held.is_held = false;
+  wake();
 }
 
 void Node::leave() {

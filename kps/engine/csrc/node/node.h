@@ -30,6 +30,7 @@ class Node {
   // Turns the loop until `exchange` is over, if that is brief and for as long as anything happens.
   void help(const Exchange& exchange);
   void stop_helping();
+  void release(Exchange& held);
   void leave();
   void abort(int kind, std::string message);
   void fail_with(const std::shared_ptr<Node>& partner);  // It is to get this one's failure.
@@ -54,6 +55,7 @@ class Node {
   // Both are for the thread that is `turning_`. The first returns whether anything happened.
   bool turn(double most_seconds);
   bool needs_turning();
+  std::shared_ptr<Exchange> take_submitted();
   void take_mail();
   void check_interrupt();
   void fail(Failure failure);
@@ -72,6 +74,7 @@ class Node {
 
   std::atomic<bool> turning_{false};  // Whoever has set it may use the next group.
   std::optional<Roles> roles_;
+  std::shared_ptr<Exchange> beginning_;  // So that a failure finds it before the roles hold it.
   KeptLinks kept_;
   std::optional<double> interrupted_since_;
   double next_tick_ = 0;

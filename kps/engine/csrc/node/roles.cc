@@ -45,12 +45,7 @@ void Roles::begin(const std::shared_ptr<Exchange>& exchange) {
   }
   const auto match = std::make_shared<const Match>(plan_, offer->first, offer->second);
   exchange->members = match->members;
-  try {
-    exchange->make_room(*match, plan_.self);
-  } catch (...) {
-    announcer_.adopt(exchange);  // So that the failure finds it.
-    throw;
-  }
+  exchange->make_room(*match, plan_.self);
   flows_.offer(match, std::move(offer->second), exchange);
 }
 
