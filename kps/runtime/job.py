@@ -184,7 +184,8 @@ class Job:
                 "TF_CONFIG lists only part of the workers, as TFJob's dynamic workers do. Set "
                 f"KPS_MIN_WORKERS on {self.name} and all others, to say how many must be there."
             )
-        files.make_room(len(cluster.tasks) * cluster.slots, warns=cluster.me == cluster.coordinator)
+        tasks, is_first = len(cluster.tasks) * cluster.slots, cluster.me == cluster.coordinator
+        files.make_room(tasks, warns=is_first, threads=settings.threads or 1)
         version = f"{VERSION} (wire {library.load().kps_wire_version()})"
         self._control = control = ControlPlane(cluster, settings, version, self._resources)
         self._monitor = control.monitor

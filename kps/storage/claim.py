@@ -20,7 +20,7 @@ from typing import NamedTuple
 from kps.clock import Clock
 from kps.errors import ConfigError
 from kps.log import logger
-from kps.storage.directory import Storage
+from kps.storage.directory import UNFINISHED, Storage
 
 RENEWAL_SECONDS, LAPSE_SECONDS = 3.0, 15.0
 _POLL_SECONDS = 0.25
@@ -97,7 +97,7 @@ class Claim:
             return
         try:
             for name in self._storage.names() if whole_job else [self._name]:
-                if name.startswith(self._prefix):
+                if name.removeprefix(UNFINISHED).startswith(self._prefix):
                     self._storage.remove(name)
         except Exception as error:  # The claim lapses by itself.
             logger.debug("Cannot remove %s: %s", self._name, error)
@@ -120,6 +120,8 @@ class Claim:
                 is_suspended = is_overdue and is_running and rival.location == self._own.location
                 if is_running is False or (is_overdue and not is_renewed and not is_suspended):
                     with contextlib.suppress(OSError):  # A worker that only reads may not remove.
+                        if UNFINISHED + name in names:  # It was killed while it renewed.
+                            self._storage.remove(UNFINISHED + name)
                         self._storage.remove(name)
                     continue
                 if not rival.holds and (self._own.holds or not competes):

@@ -69,7 +69,7 @@ def test_link_between_survivors_is_kept(start, tmp_path, encrypt):
         listed = subprocess.check_output([*bed.on(2), "ss", "-Htn", *ends.split()], text=True)
         return {line.split()[-1] for line in listed.splitlines()}
 
-    bed, tasks = start(5, KPS_MIN_WORKERS=2, KPS_ENCRYPT=encrypt)
+    bed, tasks = start(5, KPS_MIN_WORKERS=2, KPS_ENCRYPT=encrypt, KPS_THREADS=1)
     tasks[2].says("sum over 5.")
     before = links()
     tasks.pop(0).signal(signal.SIGKILL)

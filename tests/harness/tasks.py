@@ -21,6 +21,7 @@ ROOT = Path(__file__).parents[2]
 SCRIPTS = ROOT / "tests" / "scripts"
 PYTHON = [sys.executable, "-P"]
 KPS = [*PYTHON, "-m", "kps"]
+_PASSED = ("KPS_CACHE_DIR", "KPS_THREADS")  # From the shell that runs the tests.
 PATIENCE = 240  # Seconds after which a test counts as hung.
 
 
@@ -32,7 +33,7 @@ def need(present, what):
 
 def environment(**extra):
     ours = ("KPS_", "TF_CONFIG", "DMLC_", "SLURM_", "OMPI_", "PMI_", "PET_", "WORLD_SIZE")
-    clean = {k: v for k, v in os.environ.items() if not k.startswith(ours) or k == "KPS_CACHE_DIR"}
+    clean = {k: v for k, v in os.environ.items() if not k.startswith(ours) or k in _PASSED}
     quiet = {"TF_CPP_MIN_LOG_LEVEL": "2", "PYTHONUNBUFFERED": "1", "CUDA_VISIBLE_DEVICES": ""}
     return clean | quiet | {name: str(value) for name, value in extra.items()}
 

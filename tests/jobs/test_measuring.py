@@ -11,15 +11,18 @@ from harness.tasks import KPS, script
 EXCHANGES = script("traced_exchanges")
 
 
-def test_timeline_holds_all_tasks(site, tmp_path):
+@pytest.mark.parametrize("threads", [1, 2])
+def test_timeline_holds_all_tasks(site, tmp_path, threads):
     path = tmp_path / "trace.json"
-    site.start([*KPS, "run", "-n", 3, "--servers", 1, *EXCHANGES], KPS_TIMELINE=path).succeeds()
+    command = [*KPS, "run", "-n", 3, "--servers", 1, *EXCHANGES]
+    site.start(command, KPS_TIMELINE=path, KPS_THREADS=threads).succeeds()
     events = json.loads(path.read_text())
     tasks = {e["pid"]: e["args"]["name"] for e in events if e["name"] == "process_name"}
     spans = sorted((e for e in events if e["ph"] == "X"), key=lambda e: (e["tid"], e["ts"]))
     assert {span["name"] for span in spans} == {'a "big" one'}
-    of_worker = ["waits for other workers", "exchanges", "sums"]
-    expected = [(f"worker {i}", what) for i in range(3) for what in of_worker] + [("ps 0", "sums")]
+    of_worker = ["waits for other workers", *["exchanges", "sums"] * threads]
+    expected = [(f"worker {i}", what) for i in range(3) for what in of_worker]
+    expected += [("ps 0", "sums")] * threads
     assert sorted((tasks[span["pid"]], span["cat"]) for span in spans) == sorted(expected * 3)
     for first, second in itertools.pairwise(spans):
         assert first["tid"] != second["tid"] or first["ts"] + first["dur"] <= second["ts"]

@@ -196,6 +196,7 @@ def test_of_jobs_that_start_together_one_goes_on_past_a_damaged_claim(tmp_path, 
     monkeypatch.setattr(claim, "RENEWAL_SECONDS", 0.3)
     monkeypatch.setattr(claim, "LAPSE_SECONDS", 2)
     (tmp_path / f"claim-{'0' * 16}-{'0' * 8}").write_text("{")
+    (tmp_path / f"unfinished-claim-{'0' * 16}-{'0' * 8}").touch()  # Its next version.
     holders, refused = set(), threading.Barrier(4, timeout=60)
 
     def contend(job):

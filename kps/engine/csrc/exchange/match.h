@@ -63,6 +63,8 @@ struct Match : Verdict {
   // The bytes that one server sums on the plan's thread.
   Range share_of(const Plan& plan, int server) const;
   bool runs_on(const Plan& plan, int thread) const { return place_of(plan, thread) < threads; }
+  // Whether the plan's thread has the end of each share, and so always has some bytes.
+  bool ends_on(const Plan& plan) const { return place_of(plan, plan.thread) == threads - 1; }
   const Group* group_on(int host) const;
   const Part& part_at(uint64_t offset) const;
   bool is_for_host(const Plan& plan, int host, uint64_t offset) const;

@@ -38,7 +38,9 @@ void Worker::on_delivered(const Header& chunk) {
   const double time = now();
   if (match.id & kOffered && own.bytes_left == own.bytes) {  // Only now is the match known here.
     const double matched = std::max(own.since, time - chunk.age);
-    if (timeline_.on()) timeline_.note(kWaiting, match.title, own.since, matched, own.bytes);
+    if (timeline_.on() && match.ends_on(plan_)) {
+      timeline_.note(kWaiting, match.title, own.since, matched, match.total);
+    }
     own.since = matched;
   }
   if (match.sole_server < 0) measure(own, chunk, time);

@@ -110,7 +110,8 @@ void Mesh::tell(int peer, Type type, Bytes payload) {
   const Header header = links_.header_of(type);
   if (peer == plan_.self || plan_.thread > 0) {
     to_self_.emplace_back(header, std::move(payload));
-  } else if (Link* link = links_.to(peer, kControl)) {
+  } else if (Link* link = links_.to(peer, kControl); link && link->up) {
+    // What a quicker thread tells before that is a trace or a dispute, and neither is needed.
     link->send(header, std::move(payload));
   }
 }

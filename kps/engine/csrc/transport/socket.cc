@@ -52,7 +52,7 @@ void set_option(const Fd& fd, int level, int name, int value) {
 
 Failure out_of_sockets() {
   return {KPS_CONFIG, text("Cannot open a socket: ", describe_errno(errno),
-                           ". If there are too many open files, raise `ulimit -n`.")};
+                           ". Raise `ulimit -n`, or lower KPS_THREADS.")};
 }
 
 Fd open_socket(const Address& address) {
