@@ -73,11 +73,11 @@ def shaped(sides: list[Env]) -> Iterator[Row]:
 
 def far(sides: list[Env]) -> Iterator[Row]:
     with _crews(bed := long_links.LongLinks(4, 500, 80), range(4), sides) as entries:
-        trips = [[collectives.round_trips_of(e.crew, "allgather", bed.round_trip)] for e in entries]
-        yield "80 ms, allgather, round trips", trips
         for size in ("256 KiB", "16 MiB"):
             ratios = long_links.ratios(bed, entries, size).values()
             yield f"80 ms, {size}, over the bound", [[each] for each in ratios]
+        trips = [[collectives.round_trips_of(e.crew, "allgather", bed.round_trip)] for e in entries]
+        yield "80 ms, allgather, round trips", trips
 
 
 def regrouping(sides: list[Env]) -> Iterator[Row]:

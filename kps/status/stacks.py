@@ -4,9 +4,6 @@ import faulthandler
 import os
 import re
 import signal
-import sys
-import threading
-from traceback import walk_stack
 
 from kps.engine import library
 
@@ -23,22 +20,12 @@ class Stacks:
 
     def __init__(self) -> None:
         self._ours, self._engines = os.memfd_create("stacks"), os.memfd_create("stacks")
-        self._latest: tuple[object, bytes] = (None, b"")
         self._has_signal = signal.getsignal(_SIGNAL) == signal.SIG_DFL
         if self._has_signal:
             faulthandler.register(_SIGNAL, self._engines)
             library.load().kps_dump_stacks_on(_SIGNAL, self._engines)
 
     def take(self) -> bytes:
-        """Dumps them only if some thread has moved, since that takes hundreds of system calls."""
-        own, frames = threading.get_ident(), sys._current_frames()
-        del frames[own]  # This frame would otherwise hold itself.
-        places = [(f.f_code, at) for each in frames.values() for f, at in walk_stack(each)]
-        if places != self._latest[0]:
-            self._latest = places, self._dump()
-        return self._latest[1]
-
-    def _dump(self) -> bytes:
         os.lseek(self._ours, 0, os.SEEK_SET)
         faulthandler.dump_traceback(self._ours)
         size = os.lseek(self._ours, 0, os.SEEK_CUR)

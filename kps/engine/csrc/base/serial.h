@@ -36,6 +36,7 @@ class Writer {
   void put(std::string& value) {
     uint32_t size = value.size();
     put(size);
+    if (size > out_.capacity()) out_.reserve(out_.size() + size + 64);  // For the fields after it.
     out_ += value;
   }
   template <typename T>

@@ -19,7 +19,12 @@ Flow::Flow(const Plan& plan, Transport& transport, BlockPool& pool,
 void Flow::offer(const Shared& match, Offer offer, Tensors own) {
   offer.window = window();
   worker_.run(match, std::move(own));
-  to_relays(*match, Type::kOffer, encode(offer));
+  const int host = plan_.tasks[plan_.self].host;
+  if (match->sole_server < 0 || plan_.relay_for(match->sole_server, host) != plan_.self) {
+    return to_relays(*match, Type::kOffer, encode(offer));
+  }
+  note_progress();
+  relay_.on_offer(plan_.self, match->id, std::move(offer));  // A small one's time is in its copies.
 }
 
 void Flow::run(const Shared& match, std::optional<Tensors> own) {

@@ -28,8 +28,9 @@ void Relay::on_offer(int rank, uint64_t id, Offer offer) {
   Offers::Set all = offers_.add(id, rank, std::move(offer), expected);
   if (all.empty()) return;
   Offers::Set of_host;
+  std::string data = std::move(all.begin()->second.data);
   Offer& joint = of_host[host] = all.begin()->second;
-  joint.data.clear();
+  all.begin()->second.data = std::move(data);
   for (auto other = std::next(all.begin()); other != all.end(); ++other) {
     joint.voices.push_back(other->second.voices.at(0));
     joint.window.widen(other->second.window);

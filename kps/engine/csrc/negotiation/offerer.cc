@@ -112,7 +112,8 @@ std::optional<std::pair<uint64_t, Offer>> Offerer::open(const std::shared_ptr<Ex
   if (offer->sole_server < 0) offer->nonce = nonce_of(key);
   if (plan_.tracing) offer->title = key.name.c_str()[0] ? key.name.c_str() : announce.title;
   if (offer->sole_server >= 0 && offer->total <= kSmall &&
-      plan_.workers_beside(plan_.self).size() > 1 && data_bytes_ + offer->total <= kSmallInFlight) {
+      plan_.relay_for(offer->sole_server, plan_.tasks[plan_.self].host) != plan_.self &&
+      data_bytes_ + offer->total <= kSmallInFlight) {
     offer->data.resize(offer->total);
     Bytes(offer->data.data(), offer->total).copy_from(exchange->input);
     data_bytes_ += offer->total;
