@@ -66,6 +66,8 @@ nav:
       - training.md
       - formats.md
       - performance.md
+      - figures-training.md
+      - figures-tables.md
       - figures-slow-links.md
       - figures-reliability.md
   - Change kps:

@@ -1,6 +1,7 @@
 """The cases that measure memory, idle cost, start-up and scale."""
 
 import contextlib
+import gc
 import json
 import os
 import re
@@ -52,6 +53,11 @@ def added_megabytes(me: Contestant, workload: str) -> float:
     return megabytes(os.getpid(), "VmHWM") - before
 
 
+def collect(me: Contestant) -> None:
+    """In a worker: frees the earlier workloads, which their traces' cycles hold."""
+    gc.collect()
+
+
 def memory(names: Sequence[str]) -> list[Table]:
     """2 workers, over shared memory and over TCP."""
     table = Table("Memory and idle cost", ["", "shared memory", "TCP"])
@@ -67,6 +73,7 @@ def memory(names: Sequence[str]) -> list[Table]:
                 column[f"{workload} of gradients: ms"] = f"{seconds * 1e3:.0f}"
             crew.call("prepare", "1 MiB", "")
             crew.time(loops=1000)
+            crew.call("call", __name__, "collect")
             before = megabytes(pid, "VmRSS")
             crew.time(loops=10_000)
             column["MB of growth over 10,000 steps"] = f"{megabytes(pid, 'VmRSS') - before:.1f}"

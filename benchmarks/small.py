@@ -4,6 +4,7 @@ import contextlib
 import statistics
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,15 +14,19 @@ from benchmarks.race import Entry, peers, race, summary
 from benchmarks.report import Table
 from benchmarks.testbed import Testbed
 
+_PLAIN = "TCP in the clear"
 _LOOPS = {"4 KiB": 2000, "256 KiB": 500, "4 MiB": 40, "16 MiB": 10, "64 MiB": 3}
 
 
 def arrays(names: Sequence[str]) -> list[Table]:
     """`push_pull` of a NumPy array between 2 workers, beside Open MPI called from Python."""
     table = Table("One array, 2 workers: microseconds", ["", "kps", "Open MPI", "ratio"])
-    for way, hosts, sizes in (("one host", [0, 0], _LOOPS), ("TCP", [0, 1], ("4 KiB", "256 KiB"))):
+    over_tcp = [0, 1], ("4 KiB", "256 KiB")
+    ways: dict[str, Any] = {"one host": ([0, 0], _LOOPS), "TCP": over_tcp, _PLAIN: over_tcp}
+    for way, (hosts, sizes) in ways.items():
         with Testbed(2) as bed, contextlib.ExitStack() as stack:
-            ours = stack.enter_context(Crew(bed, hosts)).start().join("KpsOnArrays")
+            ours = stack.enter_context(Crew(bed, hosts))
+            ours.start(KPS_ENCRYPT=0 if way == _PLAIN else "").join("KpsOnArrays")
             entries = [Entry("kps", ours), *peers(stack, bed, hosts, ["Open MPI"])]
             for size in sizes:
                 kps, mpi = race(entries, size, 9, _LOOPS[size]).values()

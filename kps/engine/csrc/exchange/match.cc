@@ -159,7 +159,9 @@ Match::Match(const Plan& plan, uint64_t id, const std::map<int, Offer>& by_host)
 }
 
 Match::Match(const Plan& plan, uint64_t id, const Offer& own)
-    : Verdict(verdict_of(plan, id, own)), sole_server(own.sole_server) {
+    : Verdict(verdict_of(plan, id, own)),
+      sole_server(own.sole_server),
+      is_for_each(own.is_for_each) {
   lay_out(plan);
 }
 

@@ -91,8 +91,9 @@ struct Match : Verdict {
 
   std::vector<Part> parts;
   std::vector<Group> groups;
-  int sole_server = -1;  // If not negative, it sums all.
-  int threads = 1;       // How many data threads have a part of it.
+  int sole_server = -1;      // If not negative, it sums all.
+  bool is_for_each = false;  // As in Offer.
+  int threads = 1;           // How many data threads have a part of it.
   double since = now();
 
  private:

@@ -134,6 +134,7 @@ struct Offer {
   std::string title;
 
   int32_t sole_server = -1;
+  uint8_t is_for_each = 0;  // Every worker gets all offers, with their data, and sums them itself.
   std::vector<int32_t> parties;  // Empty for all workers.
   std::vector<Size> sizes;       // Each member's, or one for all. Empty if none are needed.
   std::vector<Voice> voices;     // Those of the workers, in rank order.
@@ -143,7 +144,7 @@ struct Offer {
   template <class Io>
   void fields(Io& io) {
     io(digest, op, dtype, priority, root, scatters, total, stream, nonce, codec, window, title,
-       sole_server, parties, sizes, voices, data, unasked);
+       sole_server, is_for_each, parties, sizes, voices, data, unasked);
   }
 };
 

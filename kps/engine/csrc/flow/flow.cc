@@ -19,12 +19,10 @@ Flow::Flow(const Plan& plan, Transport& transport, BlockPool& pool,
 void Flow::offer(const Shared& match, Offer offer, Tensors own) {
   offer.window = window();
   worker_.run(match, std::move(own));
-  const int host = plan_.tasks[plan_.self].host;
-  if (match->sole_server < 0 || plan_.relay_for(match->sole_server, host) != plan_.self) {
-    return to_relays(*match, Type::kOffer, encode(offer));
+  if (to_other_relays(*match, Type::kOffer, [&] { return encode(offer); })) {
+    note_progress();
+    relay_.on_offer(plan_.self, match->id, std::move(offer));
   }
-  note_progress();
-  relay_.on_offer(plan_.self, match->id, std::move(offer));  // A small one's time is in its copies.
 }
 
 void Flow::run(const Shared& match, std::optional<Tensors> own) {
@@ -39,25 +37,35 @@ void Flow::run(const Shared& match, std::optional<Tensors> own) {
 }
 
 void Flow::withdraw(const Match& match) {
-  to_relays(match, Type::kWithdraw, {});
+  if (to_other_relays(match, Type::kWithdraw, [] { return Bytes(); })) {
+    relay_.on_withdraw(plan_.self, match.id);
+  }
   transport_.let_go_of(match.id);
   worker_.drop(match.id);
 }
 
-void Flow::to_relays(const Match& match, Type type, const Bytes& payload) {
+// This task comes last, so that the others need not wait for its work.
+bool Flow::to_other_relays(const Match& match, Type type, const std::function<Bytes()>& make) {
   const int host = plan_.tasks[plan_.self].host;
   std::vector<int> relays;
   for (int server : plan_.servers) {
-    if (match.share_of(plan_, server).size() > 0) relays.push_back(plan_.relay_for(server, host));
+    if (match.is_for_each || match.share_of(plan_, server).size() > 0) {
+      relays.push_back(plan_.relay_for(server, host));
+    }
   }
   std::sort(relays.begin(), relays.end());
   relays.erase(std::unique(relays.begin(), relays.end()), relays.end());
-  // This task comes last, so that the others need not wait for its work.
   const auto own = std::find(relays.begin(), relays.end(), plan_.self);
-  if (own != relays.end()) std::rotate(relays.begin(), own + 1, relays.end());
+  const bool is_relay = own != relays.end();
+  if (is_relay) {
+    std::rotate(relays.begin(), own + 1, relays.end());
+    relays.pop_back();
+  }
   Header header = Header().as(type);
   header.exchange = match.id;
+  const Bytes payload = relays.empty() ? Bytes() : make();
   for (int relay : relays) transport_.send(relay, header, payload);
+  return is_relay;
 }
 
 Bytes Flow::landing(const Header& header) {

@@ -38,7 +38,8 @@ class Flow {
   void note_progress() { progressed_ = running_time(); }
 
  private:
-  void to_relays(const Match& match, Type type, const Bytes& payload);
+  // Sends them what `make` gives, and returns whether this task is one too.
+  bool to_other_relays(const Match& match, Type type, const std::function<Bytes()>& make);
 
   const Plan& plan_;
   Transport& transport_;

@@ -27,6 +27,7 @@ void Relay::on_offer(int rank, uint64_t id, Offer offer) {
   const int host = plan_.tasks[plan_.self].host, expected = plan_.count_on(host, offer.parties);
   Offers::Set all = offers_.add(id, rank, std::move(offer), expected);
   if (all.empty()) return;
+  if (all.begin()->second.is_for_each) return sum_for_self(id, all);
   Offers::Set of_host;
   std::string data = std::move(all.begin()->second.data);
   Offer& joint = of_host[host] = all.begin()->second;
@@ -40,6 +41,24 @@ void Relay::on_offer(int rank, uint64_t id, Offer offer) {
   Job& job = jobs_.at(id);
   job.offers = std::move(all);
   for (int server : std::vector(job.servers)) offer_to(server, *match, joint);
+}
+
+// With the bits that a relay's sum for a server of this host would have.
+void Relay::sum_for_self(uint64_t id, Offers::Set& all) {
+  const Offer& first = all.begin()->second;
+  std::vector<Member> members;
+  std::vector<Bytes> inputs;
+  for (auto& [rank, offer] : all) {
+    members.emplace_back().count = offer.voices.at(0).count;
+    if (offer.data.size() != first.total) throw Failure(KPS_INTERNAL, "An offer lacks its data.");
+    inputs.emplace_back(offer.data.data(), offer.data.size());
+  }
+  Header whole;
+  whole.exchange = id;
+  whole.length = first.total;
+  const int divisor = first.op == KPS_MEAN ? all.size() : 1;
+  reduce({first.dtype, first.op, divisor, factors_of(members)}, inputs, worker_.output(whole));
+  worker_.on_delivered(whole);
 }
 
 // What is sent unasked is bounded by a window, and the server's grants never wait for it. So it

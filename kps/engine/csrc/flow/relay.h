@@ -63,6 +63,7 @@ class Relay {
   };
 
   Chunk& chunk_of(const Header& header) { return chunks_.at({header.exchange, header.offset}); }
+  void sum_for_self(uint64_t id, Offers::Set& all);
   void offer_to(int server, const Match& match, Offer offer);
   void push(Chunk& chunk);
   Bytes encoded(Chunk& chunk, const Bytes& sum);

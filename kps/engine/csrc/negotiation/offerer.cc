@@ -14,6 +14,8 @@ constexpr uint64_t kSmall = 8 << 10;
 constexpr uint64_t kLeastShare = 1 << 10;
 // Bounds what relays hold for a worker that runs ahead.
 constexpr uint64_t kSmallInFlight = 1 << 20;
+// So few workers on one host each sum a small exchange, which spares it the way back.
+constexpr int kMostForEach = 8;
 // Bounds the size of a Progress.
 constexpr size_t kMostNames = 1024;
 
@@ -78,6 +80,11 @@ std::optional<Offer> Offerer::terms_of(const Announce& announce) const {
     if (offer.codec.has_feedback()) offer.stream = forecasts_.stream(announce);
   } else if (offer.sizes.empty()) {
     offer.sole_server = sole_server_for(announce);
+    const bool all_serve =
+        int(plan_.servers.size()) == plan_.worker_count && plan_.is_worker(plan_.servers.back());
+    offer.is_for_each = all_serve && plan_.worker_hosts == 1 && plan_.worker_count > 1 &&
+                        plan_.worker_count <= kMostForEach && reduces(offer.op) &&
+                        offer.total <= kSmall && offer.parties.empty();
   }
   return offer;
 }
@@ -111,9 +118,11 @@ std::optional<std::pair<uint64_t, Offer>> Offerer::open(const std::shared_ptr<Ex
   offer->voices = {{announce.count, announce.weight}};
   if (offer->sole_server < 0) offer->nonce = nonce_of(key);
   if (plan_.tracing) offer->title = key.name.c_str()[0] ? key.name.c_str() : announce.title;
-  if (offer->sole_server >= 0 && offer->total <= kSmall &&
-      plan_.relay_for(offer->sole_server, plan_.tasks[plan_.self].host) != plan_.self &&
-      data_bytes_ + offer->total <= kSmallInFlight) {
+  const bool may_bring_data = offer->sole_server >= 0 && offer->total <= kSmall &&
+                              data_bytes_ + offer->total <= kSmallInFlight;
+  if (offer->is_for_each ||
+      (may_bring_data &&
+       plan_.relay_for(offer->sole_server, plan_.tasks[plan_.self].host) != plan_.self)) {
     offer->data.resize(offer->total);
     Bytes(offer->data.data(), offer->total).copy_from(exchange->input);
     data_bytes_ += offer->total;
