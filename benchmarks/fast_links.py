@@ -100,11 +100,11 @@ def threads(names: Sequence[str]) -> list[Table]:
     """2 hosts with no limit on the link. The two ends of a thread's connections share one core."""
     rates = Table("Gbit/s each way", ["", "1 thread, 1 core", "2 threads, 2 cores", "ratio"])
     shares = Table("Each of 4 threads' share of their CPU time, %", ["", "shares"])
-    for label, env in (("plain", {"KPS_ENCRYPT": 0}), ("encrypted", {})):
+    for label, encrypts in (("plain", 0), ("encrypted", 1)):
         with Testbed(2) as bed, contextlib.ExitStack() as stack:
             crews = {count: stack.enter_context(Crew(bed, [0, 1])) for count in (1, 2, 4)}
             for count, crew in crews.items():
-                crew.start(KPS_THREADS=count, **env).join("KpsOnArrays")
+                crew.start(KPS_THREADS=count, KPS_ENCRYPT=encrypts).join("KpsOnArrays")
             for count in (1, 2):
                 _give_each_pair_a_core(crews[count])
             times = race([Entry(str(n), crews[n]) for n in (1, 2)], "64 MiB", 9, loops=5)
