@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from kps.collectives.objects import checked_root
 from kps.collectives.tensors import broadcast_variables
 from kps.frontends.keras import spreading
 from kps.frontends.keras.replica import replica_of
 from kps.frontends.keras.run import LoopCallback, Run
 from kps.replica.state import Kind, state_of
+from kps.runtime.groups import EVERYONE
 
 
 class BroadcastGlobalVariablesCallback(LoopCallback):
@@ -26,10 +26,10 @@ class BroadcastGlobalVariablesCallback(LoopCallback):
 
     def set_model(self, model: Any) -> None:
         super().set_model(model)
-        checked_root(self.root_rank)
+        EVERYONE.place_of(self.root_rank)
 
     def configure(self, run: Run) -> None:
-        run.root = checked_root(self.root_rank)
+        run.root = EVERYONE.place_of(self.root_rank)
 
     def on_train_begin(self, logs: Any = None) -> None:
         if not self.run:  # A custom loop is calling the hooks.

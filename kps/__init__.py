@@ -13,6 +13,7 @@ from kps.version import VERSION
 if TYPE_CHECKING:
     from kps import callbacks, compression, layers
     from kps.cli.launching import launch
+    from kps.collectives.groups import group
     from kps.collectives.objects import allgather_object, barrier, broadcast_object
     from kps.collectives.scattering import alltoall, reducescatter
     from kps.collectives.tensors import allgather, broadcast, push_pull
@@ -46,6 +47,7 @@ __all__ = [
     "callbacks",
     "compression",
     "distribute",
+    "group",
     "init",
     "launch",
     "layers",
@@ -77,6 +79,7 @@ _HOMES = {
     "broadcast_object": "collectives.objects",
     "broadcast_variables": "frontends.dispatch",
     "distribute": "one_line",
+    "group": "collectives.groups",
     "launch": "cli.launching",
     "load_model": "frontends.keras.saving",
     "predict": "frontends.keras.predicting",

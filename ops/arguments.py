@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from kps.collectives.backend import Spec
 from kps.collectives.request import Request, Tensor
-from kps.engine.library import DTYPES, OPAQUE
+from kps.engine.library import DTYPES, OPAQUE, THIS_HOST
 
 
 def operands(request: Request) -> list[Tensor]:
@@ -16,6 +16,7 @@ def text(request: Request, spec_of: Callable[[Tensor], Spec]) -> str:
     specs = list(map(spec_of, request.tensors))
     dtype = 0 if request.op in OPAQUE else DTYPES[specs[-1].dtype]
     numbers = (int(request.op), dtype, request.priority, request.argument, int(request.rehearsal))
+    group = request.group.native
     lines = [
         request.name,
         request.title,
@@ -27,6 +28,7 @@ def text(request: Request, spec_of: Callable[[Tensor], Spec]) -> str:
             request.codec.kind,
             request.codec.parameter,
             len(request.tensors),
+            *([THIS_HOST] if group is None else [len(group), *group]),
         ),
     ]
     for i, spec in enumerate(specs):

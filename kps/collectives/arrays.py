@@ -12,10 +12,16 @@ from kps.engine.exchange import Buffer, request_for
 from kps.engine.library import DTYPES, CRequest, Op
 from kps.errors import KpsError
 from kps.runtime import session
+from kps.runtime.groups import EVERYONE, Group
 
 
 def exchange(
-    op: Op, arrays: Sequence[Array], *, root: int | None = None, **options: Any
+    op: Op,
+    arrays: Sequence[Array],
+    *,
+    root: int | None = None,
+    group: Group = EVERYONE,
+    **options: Any,
 ) -> dict[int, Array]:
     """The arguments and result are `ArrayExchange`'s. `root` is a rank that it needs."""
     job = session.current()
@@ -24,9 +30,9 @@ def exchange(
 
     def once() -> dict[int, Array]:
         with job.explaining(KpsError):
-            return ArrayExchange(job.engine, op, arrays, **options).result()
+            return ArrayExchange(job.engine, op, arrays, group=group.native, **options).result()
 
-    return job.together(options["title"], once, root)
+    return job.together(options["title"], once, root, group.key)
 
 
 def reduce_plain(op: Op, array: Array, name: str) -> Array | None:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from kps.collectives.request import Request, Results, Tensor
-from kps.engine.library import Op
 
 F = TypeVar("F")
 Rebuild = Callable[[list[Any]], Any]
@@ -46,8 +45,8 @@ class Autodiff(Protocol):
 
     def zeros_unless(self, condition: Tensor, tensor: Tensor) -> Tensor: ...
 
-    def reduce_scatter(self, tensor: Tensor, like: Tensor, op: Op, title: str, name: str) -> Tensor:
-        """Of the reduced `tensor`, the rows that an allgather took from this worker's `like`."""
+    def reduce_scatter(self, request: Request, like: Tensor) -> Tensor:
+        """Of its reduced tensor, the rows that an allgather took from this worker's `like`."""
 
     def rows_of(self, gradient: Tensor) -> tuple[Tensor, Tensor] | None:
         """Its indices and rows, or None if it had better travel dense."""

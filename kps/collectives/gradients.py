@@ -12,6 +12,7 @@ from kps.collectives.request import Request, Results, Tensor
 from kps.collectives.tensors import label_of
 from kps.engine.codecs import UNCOMPRESSED, Codec
 from kps.engine.library import Op
+from kps.runtime.groups import EVERYONE, Group
 
 # The averaged gradients, and whether they all arrived.
 Averaged = tuple[list[Tensor], Tensor]
@@ -53,6 +54,7 @@ class Options:
     in_place: bool = False
     is_wide: bool = False
     local: Local | None = None
+    group: Group = EVERYONE
 
 
 def rows_of(
@@ -166,6 +168,7 @@ class Packing:
             codec=self._options.codec,
             count=self._count if op == Op.MEAN else None,
             in_place=self._options.in_place,
+            group=self._options.group,
         )
 
     def _rows(self, i: int, indices: Tensor, rows: Tensor) -> Request:
@@ -179,4 +182,5 @@ class Packing:
             priority=i,
             labels=["", label_of(table)],
             count=self._count,
+            group=self._options.group,
         )

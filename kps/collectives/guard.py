@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kps.collectives.backend import Backend
+from kps.collectives.gradients import Options
 from kps.collectives.request import Request, Tensor
 from kps.engine.library import Op
 from kps.errors import ConfigError
@@ -25,7 +26,7 @@ def comparison(
     backend: Backend,
     variables: Sequence[Any],
     sample: Callable[[list[Any], list[int]], Tensor],
-    name: str,
+    options: Options,
     fix: str,
 ) -> Request:
     """It fails the job if the workers have started from different weights.
@@ -38,4 +39,5 @@ def comparison(
     chosen = kernels[:: -(-len(kernels) // _SAMPLED_VARIABLES)]
     strides = [max(1, (backend.spec(each).size or 0) // _SAMPLED_VALUES) for each in chosen]
     values = sample(chosen, strides)
-    return Request(Op.ALIKE, [values], "the comparison of weights", name, labels=[fix])
+    title = "the comparison of weights"
+    return Request(Op.ALIKE, [values], title, options.name, labels=[fix], group=options.group)

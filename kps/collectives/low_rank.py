@@ -61,8 +61,11 @@ def phases(
 
     def summed(title: str, tensors: list[Tensor], codec: Codec | None = None) -> Request:
         labels = [*(f"PowerSGD's factor for {label_of(variables[i])}" for i in kept), "the count"]
-        request = Request(Op.SUM, tensors, title, options.name, labels=labels[: len(tensors)])
-        stream = stream_named(title, options.name, *(memory.shape for memory in kept.values()))
+        request = Request(
+            Op.SUM, tensors, title, options.name, labels=labels[: len(tensors)], group=options.group
+        )
+        shapes = (memory.shape for memory in kept.values())
+        stream = stream_named(title, options.name + options.group.key, *shapes)
         return dataclasses.replace(request, stream=stream, codec=codec) if codec else request
 
     sums = options.op == Op.SUM or count is IN_FULL

@@ -1,17 +1,17 @@
 """Collectives on Python objects, which run at once and are never traced."""
 
-import operator
 from typing import Any, TypeVar
 
 import numpy as np
 
-from kps.collectives import backend
+from kps.collectives import backend, groups
 from kps.collectives.arrays import exchange
 from kps.engine.arrays import ArrayExchange
 from kps.engine.library import LAST_WORDS, POLL, Absence, Op
 from kps.errors import KpsError
 from kps.runtime import encoding, session
 from kps.runtime.encoding import Blob
+from kps.runtime.groups import EVERYONE, Group
 
 T = TypeVar("T")
 
@@ -26,22 +26,20 @@ def checked_name(name: str | None) -> str:
     return name or ""
 
 
-def checked_root(root_rank: int) -> int:
-    if not 0 <= operator.index(root_rank) < session.size():
-        raise ValueError(
-            f"root_rank is {root_rank}, but the job's ranks are 0 to {session.size() - 1}."
-        )
-    return operator.index(root_rank)
-
-
-def barrier(*, name: str | None = None) -> None:
-    """Returns once every worker has called it."""
+def barrier(*, name: str | None = None, group: Group | None = None) -> None:
+    """Returns once every worker, or every member of `group`, has called it."""
     _refuse_tracing("barrier")
-    exchange(Op.SUM, [np.zeros(0, "float32")], title="barrier", name=checked_name(name))
+    nothing, name = [np.zeros(0, "float32")], checked_name(name)
+    exchange(Op.SUM, nothing, title="barrier", name=name, group=groups.checked(group))
 
 
 def broadcast_object(
-    obj: Any, root_rank: int = 0, *, name: str | None = None, allow_pickle: bool = False
+    obj: Any,
+    root_rank: int = 0,
+    *,
+    name: str | None = None,
+    group: Group | None = None,
+    allow_pickle: bool = False,
 ) -> Any:
     """Returns a copy of the root's `obj` on every worker.
 
@@ -50,26 +48,30 @@ def broadcast_object(
             them. A tensor keeps its framework and its dtype. Ignored on the other workers.
         root_rank: The worker that sends.
         name: Calls of one name match in their own order, apart from all other calls.
+        group: Only these workers make the call. The root is one of them.
         allow_pickle: Accept any other object too. Unpickling can run the sender's code.
     """
     _refuse_tracing("broadcast_object")
-    root = checked_root(root_rank)
-    title, name = f"broadcast_object from rank {root}", checked_name(name)
-    head, blobs = encoding.split(obj, keeps_tensors=True) if session.rank() == root else (b"", [])
-    outline, copies = session.current().together(
-        title, lambda: _spread(head, blobs, root, title, name), root
+    among = groups.checked(group)
+    root, job = among.place_of(root_rank), session.current()
+    title, name = f"broadcast_object from rank {root_rank}", checked_name(name)
+    head, blobs = encoding.split(obj, keeps_tensors=True) if job.rank == root_rank else (b"", [])
+    outline, copies = job.together(
+        title, lambda: _spread(head, blobs, root, among, title=title, name=name), root, among.key
     )
     return encoding.join(outline, copies, allow_pickle=allow_pickle)
 
 
 def _spread(
-    head: bytes, blobs: list[Blob], root: int, title: str, name: str
+    head: bytes, blobs: list[Blob], place: int, group: Group, **options: Any
 ) -> tuple[Any, list[Blob]]:
     """The root's outline, and copies of its blobs. Large ones go straight to where they stay."""
     sources = [np.frombuffer(blob, "uint8") for blob in blobs]
     inline = sources if sum(map(len, blobs)) <= _MOST_INLINE_BYTES else []
-    parts = _gather(Op.GATHER, b"".join([head, *(each.data for each in inline)]), title, name=name)
-    if root not in parts:
+    parts = _gather(
+        Op.GATHER, b"".join([head, *(each.data for each in inline)]), group=group, **options
+    )
+    if (root := group.ranks[place]) not in parts:
         raise KpsError(f"broadcast_object has no root: rank {root} has finished its epoch.")
     outline, sizes, end = encoding.read_head(parts[root])
     if sum(sizes) <= _MOST_INLINE_BYTES:
@@ -78,24 +80,28 @@ def _spread(
     for first in range(0, len(sizes), _MOST_BLOBS_AT_ONCE):
         some = slice(first, first + _MOST_BLOBS_AT_ONCE)
         arrays = sources[some] or [np.empty(size, "uint8") for size in sizes[some]]
-        copies += exchange(Op.BROADCAST, arrays, title=title, name=name, argument=root).values()
+        copies += exchange(Op.BROADCAST, arrays, argument=place, group=group, **options).values()
     for i, blob in enumerate(blobs):
         if isinstance(blob, bytes):  # They cannot change, and would have to be copied again.
             copies[i] = blob
     return outline, copies
 
 
-def allgather_object(obj: Any, *, name: str | None = None, allow_pickle: bool = False) -> list[Any]:
+def allgather_object(
+    obj: Any, *, name: str | None = None, group: Group | None = None, allow_pickle: bool = False
+) -> list[Any]:
     """Returns every worker's `obj`, in rank order. The arguments are as in `broadcast_object`."""
     _refuse_tracing("allgather_object")
     data = encoding.dumps(obj, keeps_tensors=True)
-    parts = _gather(Op.GATHER, data, "allgather_object", name=checked_name(name))
+    parts = _gather(
+        Op.GATHER, data, "allgather_object", name=checked_name(name), group=groups.checked(group)
+    )
     return [encoding.loads(part, allow_pickle=allow_pickle) for part in parts.values()]
 
 
-def survey(title: str, report: T, name: str = "") -> dict[int, T]:
+def survey(title: str, report: T, name: str = "", group: Group = EVERYONE) -> dict[int, T]:
     """Every present worker's `report`, by rank."""
-    parts = _gather(Op.GATHER, encoding.dumps(report), title, name=name)
+    parts = _gather(Op.GATHER, encoding.dumps(report), title, name=name, group=group)
     return {rank: encoding.loads(part) for rank, part in parts.items()}
 
 
@@ -109,13 +115,13 @@ def end_round(title: str, report: T, absence: Absence) -> dict[int, T]:
     return {rank: encoding.loads(part) for rank, part in parts.items()}
 
 
-def poll(title: str, report: str, name: str) -> dict[int, str]:
+def poll(title: str, report: str, name: str, group: Group = EVERYONE) -> dict[int, str]:
     """The reports of whoever calls this now, and an empty one of each that waits in an exchange."""
     job = session.current()
     data = np.frombuffer(report.encode(), "uint8")
     with job.explaining(KpsError):
         started = ArrayExchange(
-            job.engine, Op.GATHER, [data], title=title, name=name, argument=POLL
+            job.engine, Op.GATHER, [data], title=title, name=name, argument=POLL, group=group.native
         )
         return {rank: part.tobytes().decode() for rank, part in started.result().items()}
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from kps.engine.codecs import UNCOMPRESSED, Codec
 from kps.engine.library import Op
 from kps.runtime import encoding
+from kps.runtime.groups import EVERYONE, Group
 
 Tensor = Any
 IN_FULL = math.inf
@@ -32,16 +33,21 @@ class Request:
     on_gpu: bool = False
     rehearsal: bool = False  # As in kps_gpu_start.
     room: Tensor = None  # Its buffer there, if it is to outlast the computation that starts it.
+    group: Group = EVERYONE
+    timeout: float = 0
 
     def options(self) -> dict[str, Any]:
         """The keyword arguments of `kps.engine.exchange.Exchange`."""
         names = ("title", "name", "argument", "priority", "labels", "notes", "stream", "codec")
-        return {name: getattr(self, name) for name in (*names, "count")}
+        return {name: getattr(self, name) for name in (*names, "count", "timeout")} | {
+            "group": self.group.native
+        }
 
     @property
     def root(self) -> int | None:
         """The rank that it cannot do without."""
-        return self.argument if self.op == Op.BROADCAST and self.argument >= 0 else None
+        has_root = self.op == Op.BROADCAST and self.argument >= 0
+        return self.argument if has_root and self.group is EVERYONE else None
 
 
 @encoding.message

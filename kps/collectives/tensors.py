@@ -1,6 +1,7 @@
 """The collectives on tensors and arrays. Each answers in the kind that it was given."""
 
 import contextlib
+import dataclasses
 import hashlib
 import secrets
 import threading
@@ -9,17 +10,19 @@ from typing import Any
 
 import numpy as np
 
+from kps.collectives import groups
 from kps.collectives.arrays import reduce_plain
 from kps.collectives.backend import Backend, backend_for, flatten, is_tracing, not_rewritten
-from kps.collectives.objects import checked_name, checked_root
+from kps.collectives.objects import checked_name
 from kps.collectives.request import Request, Tensor
-from kps.engine.codecs import UNCOMPRESSED, Codec, codec_of, stream_named
+from kps.engine.codecs import codec_of, stream_named
 from kps.engine.library import DTYPES, Op
 from kps.runtime import session
+from kps.runtime.groups import Group
 
 _REDUCTIONS = {"mean": Op.MEAN, "sum": Op.SUM, "min": Op.MIN, "max": Op.MAX}
-# Variables are sent in groups of about this size, which bounds the memory for their copies.
-_GROUP_BYTES = 64 << 20
+# Variables are sent in parts of about this size, which bounds the memory for their copies.
+_PART_BYTES = 64 << 20
 # Keras's name for the state of dropout and of the other random layers.
 SEED_STATE = "seed_generator_state"
 _thread = threading.local()
@@ -27,7 +30,12 @@ _thread = threading.local()
 
 @not_rewritten
 def push_pull(
-    tensors: Any, *, op: str = "mean", compression: object = None, name: str | None = None
+    tensors: Any,
+    *,
+    op: str = "mean",
+    compression: object = None,
+    name: str | None = None,
+    group: Group | None = None,
 ) -> Any:
     """Combines `tensors` over all workers. Every worker gets the same bits.
 
@@ -41,6 +49,7 @@ def push_pull(
         compression: One of `kps.compression`, for a mean or sum. Calls of equal name and shapes
             share what it keeps for later, so name those that exchange different things.
         name: Calls of one name match in their own order, apart from all other calls.
+        group: From `kps.group`. Only its members then make the call.
 
     Returns:
         The same nest: of arrays if it held no tensor and the call is eager, else of tensors.
@@ -49,6 +58,7 @@ def push_pull(
     if (
         type(tensors) is np.ndarray
         and compression is None
+        and group is None
         and not (is_tracing() or is_pretending())
     ):
         result = reduce_plain(reduction, tensors, checked_name(name))
@@ -66,34 +76,41 @@ def push_pull(
     backend, leaves = converted(leaves, "push_pull")
     for leaf in leaves:
         check_dtype("push_pull", backend.spec(leaf).dtype, reduction)
-    name, title = checked_name(name), _titled("push_pull", tensors)
-    return rebuild(_unboxed(_reduce(backend, leaves, reduction, name, title, codec)))
+    title, among = _titled("push_pull", tensors), groups.checked(group)
+    request = Request(reduction, leaves, title, checked_name(name), codec=codec, group=among)
+    return rebuild(_unboxed(_reduce(backend, request)))
 
 
 @not_rewritten
-def broadcast(tensors: Any, root_rank: int = 0, *, name: str | None = None) -> Any:
+def broadcast(
+    tensors: Any, root_rank: int = 0, *, name: str | None = None, group: Group | None = None
+) -> Any:
     """Returns the root's `tensors` on every worker.
 
     Differentiable: the root's gradient is the sum of all workers', and the others' is zero.
 
     Args:
         tensors: As for `push_pull`, but of any numeric or boolean dtype.
-        root_rank: The worker that sends.
+        root_rank: The worker that sends, by its rank in the job.
         name: As for `push_pull`.
+        group: As for `push_pull`.
     """
-    return broadcast_with(tensors, root_rank, name, Op.SUM)
+    return broadcast_with(tensors, root_rank, name, Op.SUM, group)
 
 
 @not_rewritten
-def broadcast_with(tensors: Any, root_rank: int, name: str | None, backward_op: Op) -> Any:
+def broadcast_with(
+    tensors: Any, root_rank: int, name: str | None, backward_op: Op, group: Group | None
+) -> Any:
     """`backward_op` combines the workers' gradients."""
-    root, name = checked_root(root_rank), checked_name(name)
+    among = groups.checked(group)
+    root, name = among.place_of(root_rank), checked_name(name)
     leaves, rebuild = flatten(tensors)
     backend, leaves = converted(leaves, "broadcast")
     own_title = _titled("broadcast", tensors)
 
     def send(values: list[Tensor], title: str = own_title) -> list[Tensor]:
-        return run(backend, Request(Op.BROADCAST, values, title, name, root))
+        return run(backend, Request(Op.BROADCAST, values, title, name, root, group=among))
 
     def backward(upstream: list[Tensor]) -> list[Tensor]:
         assert backend.autodiff
@@ -103,7 +120,9 @@ def broadcast_with(tensors: Any, root_rank: int, name: str | None, backward_op: 
         same = send([mark], title)[0] == mark
         is_root = same[0] & same[1]
         floats = {i: each for i, each in enumerate(upstream) if backend.spec(each).is_float}
-        totals = _reduce(backend, list(floats.values()), backward_op, name, title)
+        totals = _reduce(
+            backend, Request(backward_op, [*floats.values()], title, name, group=among)
+        )
         kept = (backend.autodiff.zeros_unless(is_root, total) for total in totals)
         return [next(kept) if i in floats else None for i in range(len(upstream))]
 
@@ -112,26 +131,32 @@ def broadcast_with(tensors: Any, root_rank: int, name: str | None, backward_op: 
 
 @not_rewritten
 def broadcast_variables(
-    variables: Iterable[Any], root_rank: int = 0, *, name: str | None = None
+    variables: Iterable[Any],
+    root_rank: int = 0,
+    *,
+    name: str | None = None,
+    group: Group | None = None,
 ) -> None:
     """Gives `variables` the root's values on every worker, but for random-seed state."""
-    root, name = checked_root(root_rank), checked_name(name)
+    among = groups.checked(group)
+    root, name = among.place_of(root_rank), checked_name(name)
     for variable in (listed := list(variables)):
         if not hasattr(variable, "assign"):
             raise TypeError(f"broadcast_variables takes variables, but got {type(variable)}.")
     if session.current().alone:
         return
-    groups = _in_groups(backend_for(listed), [v for v in listed if v.name != SEED_STATE]) or [[]]
-    for number, group in enumerate(groups, 1):
-        backend, values = converted(group or [np.zeros(0, "float32")], "broadcast_variables")
-        title = "broadcast_variables" + (f" {number}/{len(groups)}" if len(groups) > 1 else "")
-        request = Request(Op.BROADCAST, values, title, name, root, labels=[*map(label_of, group)])
-        for variable, value in zip(group, backend.run([request]).tensors[0], strict=False):
+    parts = _in_parts(backend_for(listed), [v for v in listed if v.name != SEED_STATE]) or [[]]
+    for number, part in enumerate(parts, 1):
+        backend, values = converted(part or [np.zeros(0, "float32")], "broadcast_variables")
+        title = "broadcast_variables" + (f" {number}/{len(parts)}" if len(parts) > 1 else "")
+        labels = list(map(label_of, part))
+        request = Request(Op.BROADCAST, values, title, name, root, labels=labels, group=among)
+        for variable, value in zip(part, backend.run([request]).tensors[0], strict=False):
             variable.assign(value)
 
 
 @not_rewritten
-def allgather(tensor: Any, *, name: str | None = None) -> Any:
+def allgather(tensor: Any, *, name: str | None = None, group: Group | None = None) -> Any:
     """Joins every worker's `tensor` along its first dimension, in rank order.
 
     Differentiable: each worker's gradient is its own rows of the sum of all workers'.
@@ -140,24 +165,25 @@ def allgather(tensor: Any, *, name: str | None = None) -> Any:
         tensor: A tensor or an array. Its first dimension may differ between workers, except in
             XLA and `jax.jit`. A scalar counts as one row.
         name: As for `push_pull`.
+        group: As for `push_pull`.
     """
-    return allgather_with(tensor, name, Op.SUM)
+    return allgather_with(tensor, name, Op.SUM, group)
 
 
 @not_rewritten
-def allgather_with(tensor: Any, name: str | None, backward_op: Op) -> Any:
+def allgather_with(tensor: Any, name: str | None, backward_op: Op, group: Group | None) -> Any:
     """`backward_op` combines the workers' gradients."""
-    name = checked_name(name)
+    name, among = checked_name(name), groups.checked(group)
     backend, (own,) = converted([tensor], "allgather")
     own = own[None] if backend.spec(own).shape == () else own
 
     def gather(values: list[Tensor]) -> list[Tensor]:
-        return run(backend, Request(Op.GATHER, values, "allgather", name))
+        return run(backend, Request(Op.GATHER, values, "allgather", name, group=among))
 
     def backward(upstream: list[Tensor]) -> list[Tensor]:
         assert backend.autodiff
-        title = "the gradient of allgather"
-        return [backend.autodiff.reduce_scatter(upstream[0], own, backward_op, title, name)]
+        request = Request(backward_op, upstream, "the gradient of allgather", name, group=among)
+        return [backend.autodiff.reduce_scatter(request, own)]
 
     return differentiably(backend, gather, backward, [own])[0]
 
@@ -221,16 +247,16 @@ def _unboxed(results: list[Tensor]) -> list[Tensor]:
     return [each[()] if isinstance(each, np.ndarray) else each for each in results]
 
 
-def _in_groups(backend: Backend, variables: Sequence[Any]) -> list[list[Any]]:
-    groups: list[list[Any]] = []
+def _in_parts(backend: Backend, variables: Sequence[Any]) -> list[list[Any]]:
+    parts: list[list[Any]] = []
     room = -1
     for variable in variables:
         if (size := backend.spec(variable).nbytes) > room:
-            groups.append([])
-            room = _GROUP_BYTES
-        groups[-1].append(variable)
+            parts.append([])
+            room = _PART_BYTES
+        parts[-1].append(variable)
         room -= size
-    return groups
+    return parts
 
 
 def run(backend: Backend, request: Request) -> list[Tensor]:
@@ -239,20 +265,21 @@ def run(backend: Backend, request: Request) -> list[Tensor]:
     return backend.run([request]).tensors[0]
 
 
-def _reduce(
-    backend: Backend, leaves: list[Any], op: Op, name: str, title: str, codec: Codec = UNCOMPRESSED
-) -> list[Tensor]:
+def _reduce(backend: Backend, request: Request) -> list[Tensor]:
     """One exchange for each dtype, and another for what is compressed."""
+    leaves, op, codec = request.tensors, request.op, request.codec
 
     def forward(values: list[Tensor]) -> list[Tensor]:
-        first = backend.spec(values[0])
-        shapes = (str(value.shape) for value in values)
-        stream = stream_named(title, name, *shapes) if codec.suits(first.dtype, first.size) else 0
-        return run(backend, Request(op, values, title, name, stream=stream, codec=codec))
+        first, stream = backend.spec(values[0]), 0
+        if codec.suits(first.dtype, first.size):
+            shapes = (str(value.shape) for value in values)
+            stream = stream_named(request.title, request.name + request.group.key, *shapes)
+        return run(backend, dataclasses.replace(request, tensors=values, stream=stream))
 
     def backward(upstream: list[Tensor]) -> list[Tensor]:
         # Each input reaches every worker's loss, so the gradient is the same exchange.
-        return _reduce(backend, upstream, op, name, "the gradient of push_pull", codec)
+        title = "the gradient of push_pull"
+        return _reduce(backend, dataclasses.replace(request, tensors=upstream, title=title))
 
     kinds: dict[tuple[str, bool], list[int]] = {}
     for i, spec in enumerate(map(backend.spec, leaves)):

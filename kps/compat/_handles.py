@@ -58,7 +58,8 @@ def reducing(
     def finish(*results: list[Tensor]) -> Any:
         done = []
         for tensor, (result,) in zip(listed, results, strict=True):
-            own = how.received(scattering.own_rows(backend, result) if scatters else result, tensor)
+            part = scattering.own_rows(backend, result, how.group) if scatters else result
+            own = how.received(part, tensor)
             done.append(overwritten(tensor, own) if in_place else own)
         return done if isinstance(given, list) else done[0]
 

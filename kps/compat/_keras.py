@@ -15,7 +15,6 @@ from kps.errors import ConfigError
 from kps.frontends.keras import local_variables, saving, tape
 from kps.frontends.keras.optimizer import distribute
 from kps.frontends.keras.replica import replica_of
-from kps.runtime import session
 
 
 def distributed_tape(plain: Any, options: Options) -> tape.DistributedGradientTape:
@@ -36,11 +35,12 @@ def reduce(given: Iterable[Any], how: Reduction, name: str | None) -> list[Any]:
 def _sparse(tensor: Any, how: Reduction, name: str | None) -> Any:
     if how.op not in ("mean", "sum"):
         raise refuse("op", how.op, "Sparse tensors can only be summed or averaged.")
-    values, indices = (collectives.allgather(t, name=name) for t in (tensor.values, tensor.indices))
+    both = tensor.values, tensor.indices
+    values, indices = (collectives.allgather(t, name=name, group=how.group) for t in both)
     if (factor := how.prescale * how.postscale) != 1:
         values = tf.scalar_mul(factor, values)
     if how.op == "mean":
-        size = session.size()
+        size = len(how.group)
         values = values / size if values.dtype.is_floating else values // size
     return tf.IndexedSlices(values, indices, tensor.dense_shape)
 

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kps.collectives import scattering, tensors
+from kps.collectives import groups, scattering, tensors
 from kps.collectives.backend import Backend, backend_for
 from kps.collectives.objects import checked_name
 from kps.collectives.request import Request, Tensor
 from kps.compat._shared import Compression, compressor
 from kps.engine.library import Op
-from kps.runtime import session
+from kps.runtime.groups import EVERYONE, Group
 
 # Their sums wrap around in 32 bits to the same low bits.
 _NARROW = ("int8", "uint8", "int16", "uint16")
@@ -23,6 +23,7 @@ class Reduction:
     compression: object = Compression.none
     prescale: float = 1.0
     postscale: float = 1.0
+    group: Group = EVERYONE
 
     def allreduce(self, given: Sequence[Tensor], name: str | None) -> list[Tensor]:
         """Those that travel alike share an exchange."""
@@ -31,10 +32,15 @@ class Reduction:
         for way in dict.fromkeys(map(self._way, sent)):
             alike = {i: each for i, each in enumerate(sent) if self._way(each) == way}
             if way == "product":
-                done = [tensors.allgather(each[None], name=name) for each in alike.values()]
+                done = [
+                    tensors.allgather(each[None], name=name, group=self.group)
+                    for each in alike.values()
+                ]
             else:
                 lossy = codec if way in ("mean", "sum") else None
-                done = tensors.push_pull([*alike.values()], op=way, compression=lossy, name=name)
+                done = tensors.push_pull(
+                    [*alike.values()], op=way, compression=lossy, name=name, group=self.group
+                )
             results.update(zip(alike, done, strict=True))
         return [self.received(results[i], each) for i, each in enumerate(given)]
 
@@ -42,26 +48,28 @@ class Reduction:
         """Horovod's gradient is that of the sum of all workers' losses, times their number."""
         compressor(self.compression)  # It only saves bytes, and kps sends these whole.
         sent = self._sent(tensor)
-        part = scattering.reducescatter_with(sent, self._way(sent), name, session.size())
+        part = scattering.reducescatter_with(
+            sent, self._way(sent), name, len(self.group), self.group
+        )
         return self.received(part, tensor)
 
     def request(self, tensor: Tensor, name: str | None, scatters: bool = False) -> Request:
         """For a call that is waited for later. Its result then goes through `received`."""
-        sent = self._sent(tensor)
+        sent, group = self._sent(tensor), groups.checked(self.group)
         if scatters:
-            return scattering.reducescatter_request(sent, self._way(sent), name)[1]
+            return scattering.reducescatter_request(sent, self._way(sent), name, self.group)[1]
         if self.op == "product":
-            return Request(Op.GATHER, [sent[None]], "allgather", checked_name(name))
+            return Request(Op.GATHER, [sent[None]], "allgather", checked_name(name), group=group)
         op = tensors.reduction_named(self._way(sent))
         tensors.check_dtype("allreduce", _backend(sent).spec(sent).dtype, op)
-        return Request(op, [sent], "push_pull", checked_name(name))
+        return Request(op, [sent], "push_pull", checked_name(name), group=group)
 
     def received(self, result: Tensor, given: Tensor) -> Tensor:
         backend = _backend(given)
         if self.op == "product":
             result = backend.algebra.prod(result, 0)
         elif self._way(given) != self.op:  # Toward zero.
-            down = abs(result) // session.size()
+            down = abs(result) // len(self.group)
             result = backend.algebra.where(result < 0, -down, down)
         return _cast(_scaled(result, self.postscale), backend.spec(given).dtype)
 

@@ -11,6 +11,7 @@ from kps.compression import FP16
 from kps.engine.codecs import Compressor, codec_of
 from kps.engine.library import Op
 from kps.errors import ConfigError
+from kps.runtime.groups import EVERYONE, Group
 
 
 class ReduceOp(enum.Enum):
@@ -65,10 +66,15 @@ def chosen_op(op: object, average: bool | None, allowed: str = "mean sum min max
 
 
 def gradient_options(
-    compression: object, sparse_as_dense: bool, op: object, scale: float = 1.0
+    compression: object,
+    sparse_as_dense: bool,
+    op: object,
+    scale: float = 1.0,
+    group: Group = EVERYONE,
 ) -> Options:
     reduction = Op[chosen_op(op, None, "mean sum").upper()]
-    return Options("", reduction, scale, codec_of(compressor(compression)), sparse_as_dense)
+    codec = codec_of(compressor(compression))
+    return Options("", reduction, scale, codec, sparse_as_dense, group=group)
 
 
 def lazy_names(module: str) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:

@@ -89,11 +89,8 @@ class Engine:
         """Before `join`: stops the last engine, and takes over its links and tables."""
         self.library.kps_inherit(self.handle, last.handle)
 
-    def join(self, plan: Plan, settings: Settings, main: "Engine | None" = None) -> None:
-        """Begins to connect to the other tasks, and becomes the engine that the ops use.
-
-        With `main`, that is only for one host's exchanges, as in kps_set_host.
-        """
+    def join(self, plan: Plan, settings: Settings) -> None:
+        """Begins to connect to the other tasks, and becomes the engine that the ops use."""
         tasks = [
             CTask(*(v.encode() if isinstance(v, str) else v for v in vars(peer).values()))
             for peer in plan.peers
@@ -118,10 +115,7 @@ class Engine:
         error = CError()
         if self.library.kps_join(self.handle, native, error):
             raise to_exception(error)
-        if main:
-            self.library.kps_set_host(self.handle, main.handle)
-        else:
-            self.library.kps_set_default(self.handle)
+        self.library.kps_set_default(self.handle)
 
     def reaches(self, state: State, seconds: float = SIGNAL_SECONDS) -> bool:
         return bool(self.library.kps_await_state(self.handle, state, seconds) >= state)
@@ -133,6 +127,12 @@ class Engine:
 
     def leave(self) -> None:
         self.library.kps_leave(self.handle)
+
+    def stay_for_groups(self) -> None:
+        self.library.kps_stay_for_groups(self.handle)
+
+    def count_step(self) -> None:
+        self.library.kps_count_step(self.handle)
 
     def abort(self, error: KpsError) -> None:
         """Makes `error` the job's error on every task, unless it has one already."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from kps.engine.codecs import UNCOMPRESSED, Codec
 from kps.engine.engine import SIGNAL_SECONDS, Engine, to_exception
-from kps.engine.library import DTYPES, OPAQUE, CError, CRequest, CTensor, Op, Outcome
+from kps.engine.library import DTYPES, OPAQUE, THIS_HOST, CError, CRequest, CTensor, Op, Outcome
 
 _PENDING, _DONE = Outcome.PENDING, Outcome.DONE  # An enum's members are slow to look up.
 
@@ -45,8 +45,10 @@ def request_for(
     notes: Sequence[str] = (),
     stream: int = 0,
     codec: Codec = UNCOMPRESSED,
+    group: Sequence[int] | None = (),
+    timeout: float = 0,
 ) -> CRequest:
-    """The arguments are as in kps_request."""
+    """The arguments are as in kps_request. A `group` of None is this host's workers."""
     blank = [""] * len(buffers)
     tensors = [
         CTensor(
@@ -73,6 +75,9 @@ def request_for(
         stream,
         codec.kind,
         codec.parameter,
+        (ctypes.c_int32 * len(group))(*group) if group else None,
+        THIS_HOST if group is None else len(group),
+        timeout,
     )
 
 

@@ -16,7 +16,8 @@ LIBRARY = Path(__file__).parent / "_engine.abi3.so"
 DTYPES = {"float16": 1, "bfloat16": 2, "float32": 3, "float64": 4, "int32": 5, "int64": 6}
 GPU_ROOM = 4096
 LAST_WORDS = "kps last words"  # KPS_LAST_WORDS.
-FIRST_PRESENT, POLL, SCATTER = -1, -2, -3  # Arguments of a broadcast, a gather and a reduction.
+FIRST_PRESENT, POLL, SCATTER, EVEN = -1, -2, -3, -4  # Arguments of exchanges.
+THIS_HOST = -1  # As the size of a group.
 
 
 class State(IntEnum):
@@ -107,6 +108,9 @@ class CRequest(ctypes.Structure):
         stream=c_int64,
         codec=c_int32,
         codec_parameter=c_double,
+        group=POINTER(c_int32),
+        group_size=c_int32,
+        timeout=c_double,
     )
 
 
@@ -154,7 +158,10 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "kps_dump_stacks_on": (None, c_int32, c_int32),
     "kps_add_checkers": (c_int32, c_int32),
     "kps_set_default": (None, c_void_p),
-    "kps_set_host": (None, c_void_p, c_void_p),
+    "kps_stay_for_groups": (None, c_void_p),
+    "kps_count_step": (None, c_void_p),
+    "kps_signal_when_over": (None, c_void_p, c_int32),
+    "kps_keep_input": (None, c_void_p),
     "kps_default_count": (c_int64,),
     "kps_close": (None, c_void_p),
     "kps_start_weighted": (c_void_p, c_void_p, POINTER(CRequest), c_double),

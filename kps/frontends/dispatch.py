@@ -12,6 +12,7 @@ from kps.engine.codecs import codec_of
 from kps.errors import ConfigError
 from kps.frontends.optional import is_tf
 from kps.runtime import session
+from kps.runtime.groups import Group
 
 
 def DistributedOptimizer(
@@ -67,7 +68,9 @@ def DistributedOptimizer(
 
 
 @not_rewritten
-def broadcast_variables(variables: Any, root_rank: int = 0, *, name: str | None = None) -> None:
+def broadcast_variables(
+    variables: Any, root_rank: int = 0, *, name: str | None = None, group: Group | None = None
+) -> None:
     """Gives `variables` the root's values on every worker.
 
     Where they are all the weights of a Keras model, an eager call also gives it the root's
@@ -79,6 +82,7 @@ def broadcast_variables(variables: Any, root_rank: int = 0, *, name: str | None 
             its `state_dict()`, its parameters, or an optimizer.
         root_rank: The worker that sends.
         name: As for `push_pull`.
+        group: As for `push_pull`.
     """
     variables = list(variables) if isinstance(variables, Iterator) else variables
     first = next(iter(variables.values()), None) if isinstance(variables, Mapping) else variables
@@ -86,8 +90,8 @@ def broadcast_variables(variables: Any, root_rank: int = 0, *, name: str | None 
         first = first[-1]
     has_keras = "keras" in sys.modules or "tensorflow" in sys.modules
     if _is_torch(first) or ("torch" in sys.modules and not has_keras):
-        return _module("torch.variables").broadcast_variables(variables, root_rank, name)  # type: ignore[no-any-return]
-    _module("keras.spreading").broadcast_variables(variables, root_rank, name=name)
+        return _module("torch.variables").broadcast_variables(variables, root_rank, name, group)  # type: ignore[no-any-return]
+    _module("keras.spreading").broadcast_variables(variables, root_rank, name=name, group=group)
 
 
 def shard(data: Any) -> Any:

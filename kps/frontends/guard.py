@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from kps.collectives.gradients import Options
 from kps.collectives.guard import comparison
 from kps.collectives.identity import ByIdentity
 from kps.collectives.request import Tensor
@@ -24,7 +25,7 @@ def supervise(variables: Sequence[Any]) -> None:
             counter.assign(2)  # A step that is already traced must not compare either.
 
 
-def count_update(native: Any, variables: Sequence[Any], caller: str, name: str) -> None:
+def count_update(native: Any, variables: Sequence[Any], caller: str, options: Options) -> None:
     """Compares a sample of the weights, once.
 
     That is before the second update and not the first, because scripts written for Horovod
@@ -40,7 +41,7 @@ def count_update(native: Any, variables: Sequence[Any], caller: str, name: str) 
         counters[caller] = native.counter()
 
     def compare() -> Tensor:
-        request = comparison(native.backend, variables, native.sample, name, _FIX)
+        request = comparison(native.backend, variables, native.sample, options, _FIX)
         return native.backend.run([request]).done
 
     native.cond(counters[caller].assign_add(1) == 2, compare, lambda: True)

@@ -87,7 +87,6 @@ class Rounds(Mode):
 
     def start(self) -> None:
         job = session.current()
-        host.link(self._name)
         if job.rank == 0 and job.host_counts()[0] == 1 and job.size > 1:
             session.warn_once(_ONE_HOST)
         for fragment in self._fragments:
@@ -155,7 +154,6 @@ class Rounds(Mode):
             self.is_running = False
             return
         self._show_own()
-        host.link("")
         rounds = {
             r: each.rounds if each.is_running else [-1] * len(own.rounds)
             for r, each in reports.items()

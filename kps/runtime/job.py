@@ -48,6 +48,8 @@ class Replay(Protocol):
 
     def run_alone(self, action: Callable[[], T]) -> T: ...
 
+    def run_in_group(self, key: str, action: Callable[[], T]) -> T: ...
+
 
 class Unfinished(Protocol):
     def land(self) -> None:
@@ -71,7 +73,6 @@ class Job:
         abandoned_fit: Ends a fit on all workers, once the script has caught its exception here.
         dealing: What `kps.distribute()` has asked for, if the script has called it.
         unfinished: Whatever may have work in flight when the script ends.
-        host_engine: For exchanges among this host's workers, once it is linked in this generation.
     """
 
     def __init__(self, cluster: Cluster, settings: Settings) -> None:
@@ -96,7 +97,7 @@ class Job:
         self.optimizer_numbers = itertools.count(1)
         self._cluster = cluster
         self._engine: Engine | None = None
-        self.host_engine: Engine | None = None
+        self._has_groups = False
         self._plan: Plan | None = None
         self._monitor: Monitor | None = None
         self._earlier = CStats()  # The totals of earlier generations.
@@ -137,11 +138,25 @@ class Job:
         """Whether this worker joined later than rank 0. It has missed epochs, so has no say."""
         return bool(self.replay and self.replay.junior)
 
-    def together(self, title: str, action: Callable[[], T], root: int | None = None) -> T:
-        """Does a collective `action`, and again after a loss if the job may go on."""
+    def together(
+        self, title: str, action: Callable[[], T], root: int | None = None, group: str = ""
+    ) -> T:
+        """Does a collective `action`, and again after a loss if the job may go on.
+
+        Args:
+            group: The key of a group, if only its members do this.
+        """
         self.end_abandoned_fit()
         self.settle()
-        return self.replay.run(title, action, root=root) if self.replay else action()
+        if not self.replay:
+            return action()
+        if group:
+            return self.replay.run_in_group(group, action)
+        return self.replay.run(title, action, root=root)
+
+    def stay_for_groups(self) -> None:
+        """Keeps this worker until all have finished, since it may sum or relay for their groups."""
+        self._has_groups = True
 
     def end_abandoned_fit(self) -> None:
         """Called before each eager collective, and when the script ends with no exception."""
@@ -294,7 +309,6 @@ class Job:
             if not formed:
                 return False
             self._earlier = self.counters()
-            self._close_host()
             closing.pop_all()
             if last:
                 closing.callback(last.close)
@@ -317,8 +331,6 @@ class Job:
 
     def check(self) -> None:
         """Raises the job's first error, if it has one."""
-        if self.host_engine and not self.forked and self.host_engine.failure():
-            self.engine.wait_until(State.CLOSED)  # That failure is on its way there.
         failure = self._engine.failure() if self._engine and not self.forked else None
         if not failure:
             return
@@ -362,8 +374,6 @@ class Job:
 
     def counters(self) -> CStats:
         now = self._engine.stats() if self._engine and not self.forked else CStats()
-        if self.host_engine and not self.forked:
-            now.wait_ns += self.host_engine.stats().wait_ns
         if not self.presence:
             return now
         return CStats(*(getattr(now, name) + getattr(self._earlier, name) for name in STATS))
@@ -446,11 +456,10 @@ class Job:
                 engine.abort(PeerLostError(f"{engine.who} failed with {summary}"))
             elif not finished:
                 engine.abort(PeerLostError(f"{engine.who} has left the job."))
-            engines = [each for each in (self.host_engine, engine) if each]
-            for each in engines:
-                each.leave()
-            for each in engines:
-                each.wait_until(State.CLOSED)
+            if self._has_groups:
+                engine.stay_for_groups()
+            engine.leave()
+            engine.wait_until(State.CLOSED)
             if self._monitor:
                 self._monitor.conclude()
             self.settle()  # After a crash, steps that were under way have failed by now.
@@ -466,13 +475,7 @@ class Job:
         finally:
             self._close()
 
-    def _close_host(self) -> None:
-        engine, self.host_engine = self.host_engine, None
-        if engine:
-            engine.close()
-
     def _close(self) -> None:
-        self._close_host()
         engine, self._engine, self.presence, self._monitor = self._engine, None, None, None
         if engine:
             engine.close()

@@ -27,6 +27,7 @@ from kps.errors import ConfigError, KpsError, MismatchError, PeerLostError
 from kps.log import logger
 from kps.runtime import departure, encoding, rehoming
 from kps.runtime.archive import Archive
+from kps.runtime.group_results import GroupResults
 from kps.runtime.job import Job
 
 T = TypeVar("T")
@@ -52,6 +53,7 @@ class _Standing(NamedTuple):
     steps: int
     fit: Any
     tables: list[rehoming.Known]
+    groups: dict[str, int]
 
 
 @encoding.message
@@ -90,6 +92,7 @@ class ReplayLog:
         self._at = self.known = Position(0)
         self._lasting = True
         self._results: dict[Position, _Result] = {}
+        self._groups = GroupResults()
         self._since = 1 if job.generation else 0  # The generation in which it joined.
         self._resumed = True
         self._has_fitted = False
@@ -124,7 +127,7 @@ class ReplayLog:
             root: A rank that cannot be done without.
             otherwise: What to return if others have completed this, and its result is gone.
         """
-        if self._nested or threading.current_thread() is not self._thread or self._job.forked:
+        if not self._is_outermost():
             return action()
         self._nested = True
         try:
@@ -139,7 +142,7 @@ class ReplayLog:
 
     def run_alone(self, action: Callable[[], T], is_step: bool = False) -> T:
         """Does an action that has no position, since each worker does it at its own time."""
-        if self._nested or threading.current_thread() is not self._thread or self._job.forked:
+        if not self._is_outermost():
             return action()
         self._nested, tries = True, 0
         try:
@@ -156,6 +159,12 @@ class ReplayLog:
             raise self.fatal
         finally:
             self._nested = False
+
+    def run_in_group(self, key: str, action: Callable[[], T]) -> T:
+        """Does an action with the other members of a group."""
+        if not self._is_outermost():
+            return action()
+        return self.run_alone(self._groups.call(key, action))
 
     def enter(self, fit: Fit) -> None:
         """Begins a fit. Then `known` tells how far the others are in it."""
@@ -237,6 +246,9 @@ class ReplayLog:
             + (f"did {theirs}" if theirs else "made no such call")
             + ".\n  A restarted worker must make the same kps calls as the first ones."
         )
+
+    def _is_outermost(self) -> bool:
+        return not (self._nested or self._job.forked) and threading.current_thread() is self._thread
 
     def _resume(self) -> None:
         if not self._resumed and self._fit:
@@ -355,7 +367,8 @@ class ReplayLog:
         job = self._job
         fit = self._fit.report() if self._fit else None
         steps, tables = job.counters().steps, rehoming.known_here()
-        own = _Standing(self._at, self.known, self._since, len(self._archive), steps, fit, tables)
+        numbers = self._since, len(self._archive), steps
+        own = _Standing(self._at, self.known, *numbers, fit, tables, self._groups.counts)
         parts = self._gather("regrouping", own)
         loaded = {part: encoding.loads(part) for part in set(parts.values())}  # Most are alike.
         reports: dict[int, _Standing] = {rank: loaded[part] for rank, part in parts.items()}
@@ -369,7 +382,12 @@ class ReplayLog:
         leader = max(holders, key=lambda rank: (reports[rank].known, -rank))
         known, fewest = reports[leader].known, min(r.entries for r in reports.values())
         parcel = (self._archive.since(fewest), self._results) if job.rank == leader else ([], {})
-        entries, results = encoding.loads(self._gather("catching up", parcel)[leader])
+        of_groups = self._groups.parcel(job.rank, {r: each.groups for r, each in reports.items()})
+        parcels = self._gather("catching up", (parcel, of_groups))
+        loaded = {part: encoding.loads(part) for part in set(parcels.values())}
+        entries, results = loaded[parcels[leader]][0]
+        for _, of_groups in loaded.values():
+            self._groups.take(of_groups)
         fits = {rank: report.fit for rank, report in reports.items()}
         if self._fit and all(r.fit and r.at.point == self._at.point for r in reports.values()):
             self._fit.reconcile(fits, leader, self._at <= known)

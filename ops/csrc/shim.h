@@ -28,8 +28,9 @@ struct Spec {
     std::getline(in, name);
     std::getline(in, title);
     (in >> op >> dtype >> priority >> argument >> rehearsal >> weighted >> has_room >> stream >>
-     codec >> codec_parameter >> count)
-        .ignore();
+     codec >> codec_parameter >> count >> group_size);
+    for (int i = 0; i < group_size; ++i) in >> group.emplace_back();
+    in.ignore();
     while (count-- && in) {
       Tensor& tensor = tensors.emplace_back();
       size_t dimensions = 0;
@@ -52,8 +53,20 @@ struct Spec {
   }
 
   kps_request request(const std::vector<kps_tensor>& described) const {
-    return {name.c_str(), title.c_str(),    op,     dtype, priority,       int(described.size()),
-            argument,     described.data(), stream, codec, codec_parameter};
+    return {name.c_str(),
+            title.c_str(),
+            op,
+            dtype,
+            priority,
+            int(described.size()),
+            argument,
+            described.data(),
+            stream,
+            codec,
+            codec_parameter,
+            group.data(),
+            group_size,
+            0};
   }
 
   kps_exchange* start(const std::vector<kps_tensor>& described, const void* count) const {
@@ -67,6 +80,8 @@ struct Spec {
   int has_room = 0;  // Whether the buffer to work in does, on a GPU.
   int64_t argument = 0, stream = 0;
   double codec_parameter = 0;
+  int group_size = 0;
+  std::vector<int32_t> group;
   std::vector<Tensor> tensors;
 };
 

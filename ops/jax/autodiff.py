@@ -1,5 +1,6 @@
 """`kps.collectives.backend.Autodiff` for JAX, which has no sparse gradients."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,6 @@ import jax.numpy as jnp
 from kps.collectives.request import Request, Tensor
 from kps.engine.library import Op
 from kps.ops.jax import exchange, internals
-from kps.runtime import session
 
 
 def with_gradient(
@@ -26,12 +26,14 @@ def zeros_unless(condition: Tensor, tensor: Tensor) -> Tensor:
     return jnp.where(condition, tensor, 0)
 
 
-def reduce_scatter(tensor: Tensor, like: Tensor, op: Op, title: str, name: str) -> Tensor:
+def reduce_scatter(request: Request, like: Tensor) -> Tensor:
     def run(op: Op, own: Tensor) -> Tensor:
-        return exchange.run([Request(op, [own], title, name)]).tensors[0][0]
+        return exchange.run([dataclasses.replace(request, op=op, tensors=[own])]).tensors[0][0]
 
     lengths = run(Op.GATHER, jnp.array([len(like)], "int32"))
-    return jax.lax.dynamic_slice_in_dim(run(op, tensor), lengths[: session.rank()].sum(), len(like))
+    return jax.lax.dynamic_slice_in_dim(
+        run(request.op, *request.tensors), lengths[: request.group.rank()].sum(), len(like)
+    )
 
 
 def rows_of(gradient: Tensor) -> None:

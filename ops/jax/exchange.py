@@ -88,7 +88,7 @@ def _gathered(request: Request) -> Tensor:
     label = "a shape (pad the tensor, or gather outside jax.jit)"
     parts = [
         dataclasses.replace(request, op=Op.BROADCAST, argument=root, labels=[label])
-        for root in range(session.size())
+        for root in range(len(request.group))
     ]
     return jnp.concatenate([part for (part,) in wait(parts, start(parts)).tensors])
 

@@ -92,7 +92,9 @@ def run(requests: Sequence[Request]) -> Results:
     job, first = session.current(), requests[0]
     if job.alone:
         return Results([[array.copy() for array in each.tensors] for each in requests], True)
-    return job.together(first.title, lambda: wait(requests, start(requests)), first.root)
+    return job.together(
+        first.title, lambda: wait(requests, start(requests)), first.root, first.group.key
+    )
 
 
 def run_if(

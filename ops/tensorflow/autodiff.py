@@ -1,5 +1,6 @@
 """`kps.collectives.backend.Autodiff` for TensorFlow."""
 
+import dataclasses
 import secrets
 import weakref
 from collections.abc import Callable, Sequence
@@ -10,7 +11,6 @@ import tensorflow as tf
 from kps.collectives.request import Request, Tensor
 from kps.engine.library import Op
 from kps.ops.tensorflow import exchange, gathering, xla
-from kps.runtime import session
 
 
 def with_gradient(
@@ -41,18 +41,18 @@ def zeros_unless(condition: Tensor, tensor: Tensor) -> Tensor:
     return tf.where(condition, tensor, tf.zeros_like(tensor))
 
 
-def reduce_scatter(tensor: Tensor, like: Tensor, op: Op, title: str, name: str) -> Tensor:
+def reduce_scatter(request: Request, like: Tensor) -> Tensor:
     def run(op: Op, own: Tensor) -> Tensor:
-        return exchange.run([Request(op, [own], title, name)]).tensors[0][0]
+        return exchange.run([dataclasses.replace(request, op=op, tensors=[own])]).tensors[0][0]
 
     rows = tf.shape(like, tf.int64)[0]
     if xla.is_tracing():
-        total, first = gathering.reduce(tensor, op, title, name), rows * session.rank()
+        total, first = gathering.reduce(request), rows * request.group.rank()
     else:
         mark = tf.constant(secrets.randbits(63), tf.int64)  # A trace outlasts ranks.
         marks, lengths = tf.unstack(run(Op.GATHER, tf.stack([mark, rows])[None]), 2, axis=1)
         first = tf.cumsum(lengths, exclusive=True)[tf.argmax(tf.equal(marks, mark))]
-        total = run(op, tensor)
+        total = run(request.op, *request.tensors)
     return tf.reshape(total[first : first + rows], tf.shape(like))
 
 

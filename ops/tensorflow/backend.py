@@ -66,7 +66,7 @@ def run(requests: Sequence[Request]) -> Results:
     if session.current().alone:
         results = Results([list(request.tensors) for request in requests], True)
     elif first.op == Op.GATHER and xla.is_tracing():
-        results = Results([[gathering.gather(r.tensors[0], r.name)] for r in requests], True)
+        results = Results([[gathering.gather(r)] for r in requests], True)
     else:
         results = exchange.run(requests)
     if first.op not in (Op.MIN, Op.MAX):

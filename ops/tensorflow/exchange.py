@@ -33,7 +33,8 @@ def _run(requests: Sequence[Request]) -> Results:
         job.end_abandoned_fit()
     if not job.replay or not tf.executing_eagerly():
         return once()
-    results: Results = job.together(requests[0].title, once, requests[0].root)
+    first = requests[0]
+    results: Results = job.together(first.title, once, first.root, first.group.key)
     return Results(*tf.nest.map_structure(tf.convert_to_tensor, tuple(results)))
 
 

@@ -6,6 +6,7 @@ travels in blocks of one size.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import tensorflow as tf
 
@@ -19,8 +20,8 @@ _BLOCK_VALUES = 1 << 16
 _FIX = "In XLA, allgather needs equal sizes on all workers. Otherwise pass jit_compile=False."
 
 
-def gather(tensor: Tensor, name: str) -> Tensor:
-    size = session.size()
+def gather(request: Request) -> Tensor:
+    (tensor,), size = request.tensors, len(request.group)
     if session.current().replay:
         raise ConfigError(
             "kps.allgather cannot run in XLA under KPS_MIN_WORKERS, since the size of its result "
@@ -28,21 +29,25 @@ def gather(tensor: Tensor, name: str) -> Tensor:
         )
 
     def from_each(part: Tensor) -> Tensor:
-        requests = [Request(Op.BROADCAST, [part], "allgather", name, root) for root in range(size)]
+        sent = replace(request, op=Op.BROADCAST, tensors=[part])
+        requests = [replace(sent, argument=root) for root in range(size)]
         return tf.stack([result for (result,) in exchange.run(requests).tensors])
 
     shape = tf.shape(tensor)
     digits = tf.cast(tf.reshape(shape[:, None] // [10**6, 10**3, 1] % 10**3, [-1]), tf.float32)
     digits.set_shape([3 * tensor.shape.rank])  # Digits, because the comparison has a tolerance.
-    exchange.run([Request(Op.ALIKE, [digits], "allgather's check of sizes", name, labels=[_FIX])])
+    title = "allgather's check of sizes"
+    exchange.run([replace(request, op=Op.ALIKE, tensors=[digits], title=title, labels=[_FIX])])
     joined = tf.reshape(_in_blocks(from_each, tensor), tf.concat([shape[:1] * size, shape[1:]], 0))
     joined.set_shape([tensor.shape[0] and tensor.shape[0] * size, *tensor.shape[1:]])
     return joined
 
 
-def reduce(tensor: Tensor, op: Op, title: str, name: str) -> Tensor:
+def reduce(request: Request) -> Tensor:
+    (tensor,) = request.tensors
+
     def combine(part: Tensor) -> Tensor:
-        return exchange.run([Request(op, [part], title, name)]).tensors[0][0][None]
+        return exchange.run([replace(request, tensors=[part])]).tensors[0][0][None]
 
     return tf.reshape(_in_blocks(combine, tensor), tf.shape(tensor))
 

@@ -1,5 +1,6 @@
 """`kps.collectives.backend.Autodiff` for torch."""
 
+import dataclasses
 import secrets
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -34,15 +35,15 @@ def zeros_unless(condition: Tensor, tensor: Tensor) -> Tensor:
     return tensor if condition else torch.zeros_like(tensor)
 
 
-def reduce_scatter(tensor: Tensor, like: Tensor, op: Op, title: str, name: str) -> Tensor:
+def reduce_scatter(request: Request, like: Tensor) -> Tensor:
     def run(op: Op, own: Tensor) -> Tensor:
-        return exchange.run([Request(op, [own], title, name)]).tensors[0][0]
+        return exchange.run([dataclasses.replace(request, op=op, tensors=[own])]).tensors[0][0]
 
     # By a mark, since workers that have ended their epoch are not among the parts.
     mark = secrets.randbits(63)
     marks, lengths = run(Op.GATHER, torch.tensor([[mark, len(like)]], device="cpu")).T.tolist()
     first = sum(lengths[: marks.index(mark)]) if mark in marks else 0
-    return run(op, tensor)[first : first + len(like)]
+    return run(request.op, *request.tensors)[first : first + len(like)]
 
 
 def rows_of(gradient: Tensor) -> tuple[Tensor, Tensor] | None:

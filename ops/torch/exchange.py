@@ -47,7 +47,7 @@ def run(requests: Sequence[Request]) -> Results:
         return Results([[(tuple(t.shape), bytes_of(t)) for t in own] for own in tensors], done)
 
     check.working_ways()
-    parcels, done = job.together(first.title, once, first.root)
+    parcels, done = job.together(first.title, once, first.root, first.group.key)
     pairs = zip(requests, parcels, strict=True)
     return Results([list(map(_unpacked, r.tensors, own)) for r, own in pairs], done)
 

@@ -118,7 +118,8 @@ inline uint64_t bytes_sent(const kps_engine* engine) {
 // One exchange of a vector of floats, in place.
 struct Call {
   Call(kps_engine* engine, int op, std::vector<float> input, const std::string& name = "",
-       int64_t argument = 0, int priority = 0, int codec = KPS_UNCOMPRESSED, double count = 1)
+       int64_t argument = 0, int priority = 0, int codec = KPS_UNCOMPRESSED, double count = 1,
+       const std::vector<int32_t>& group = {})
       : values(std::move(input)) {
     const int64_t shape = values.size();
     const kps_tensor tensor{
@@ -133,7 +134,10 @@ struct Call {
                               &tensor,
                               codec != KPS_UNCOMPRESSED,
                               codec,
-                              codec == KPS_DITHERING ? 7 : 0.01};
+                              codec == KPS_DITHERING ? 7 : 0.01,
+                              group.data(),
+                              int(group.size()),
+                              0};
     exchange = kps_start_weighted(engine, &request, count);
   }
   Call(const Call&) = delete;

@@ -148,3 +148,25 @@ def test_torch_tensor_with_a_stride_of_zero_can_be_kept_and_sent(pool, length):
         return len(bytes_of(own)), [each.tolist() for each in kps.allgather_object(own)]
 
     assert pool.run(exchange) == [(4 * length, [[1.0] * length] * 2)] * 2
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_group_computes_what_a_job_of_its_members_does(pool, way):
+    def run(ranks=None):
+        (make, wrap), group = WAYS[way], ranks and kps.group(ranks)
+        if group and kps.rank() not in group:
+            return None
+        place, root = (group.rank(), ranks[1]) if group else (kps.rank(), 1)
+
+        def loss(x):
+            calls = kps.push_pull, kps.allgather, kps.alltoall, kps.reducescatter
+            parts = [*(call(x, group=group) for call in calls), kps.broadcast(x, root, group=group)]
+            return sum((part**2 * (i + place + 1)).sum() for i, part in enumerate(parts))
+
+        x = make(np.arange(8, dtype="float32").reshape(4, 2) + place)
+        if way == "torch":
+            return loss(x).tolist(), torch.autograd.grad(loss(x.requires_grad_()), x)[0].tolist()
+        return [each.tolist() for each in wrap(jax.value_and_grad(loss))(x)]
+
+    first, second = pool.run(run)
+    assert pool.run(lambda: run([0, 2]), 3, transport="tcp") == [first, None, second]

@@ -146,3 +146,35 @@ def test_sync_batch_norm_is_like_one_process(pool):
     first, second = pool.run(run)
     right = results(torch.nn.BatchNorm1d(3), slice(None), lambda g: g)
     assert_close((torch.cat([first[0], second[0]]), *second[1:]), right, rtol=1e-3, atol=1e-3)
+
+
+def test_each_process_set_trains_the_model_of_its_own_rows(pool):
+    def trained(ranks, wrap=lambda model, optimizer: optimizer):
+        torch.manual_seed(ranks[0])
+        model, x = torch.nn.Linear(2, 1), torch.cat([numbers(rank) / 99 for rank in ranks])
+        optimizer = wrap(model, torch.optim.SGD(model.parameters(), 0.1, momentum=0.9))
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+        return model.state_dict()
+
+    def run():
+        pair = hvd.add_process_set([1, 2])
+
+        def wrap(model, optimizer):
+            if pair.included():
+                hvd.broadcast_parameters(model.state_dict(), 1, process_set=pair)
+            return hvd.DistributedOptimizer(optimizer, process_set=pair)
+
+        if pair.included():
+            own = torch.full([2], 1.0 * hvd.rank())
+            handle = hvd.reducescatter_async(own * torch.arange(2), process_set=pair)
+            assert hvd.alltoall(own, process_set=pair).tolist() == [1, 2]
+            assert hvd.synchronize(handle).tolist() == [1.5 * pair.rank()]
+            assert hvd.broadcast_object(hvd.rank(), 2, process_set=pair) == 2
+        result = trained([hvd.rank()], wrap)
+        assert hvd.remove_process_set(pair) and pair.size() is None
+        return result
+
+    assert_close(pool.run(run, 3), [trained([0]), *[trained([1, 2])] * 2])

@@ -191,7 +191,7 @@ def test_collectives(pool):
         (lambda: hvd.DistributedOptimizer(keras.optimizers.SGD(), process_set=[0]), "process_set"),
         (lambda: hvd.DistributedOptimizer(keras.optimizers.SGD(), compression=np), "compression"),
         (lambda: hvd.allreduce(1.0, op=hvd.Adasum), "op='Adasum'"),
-        (lambda: hvd.add_process_set([0]), "process_set"),
+        (lambda: hvd.allreduce(1.0, process_set=hvd.ProcessSet([0])), "add_process_set"),
         (lambda: hvd.start_timeline("trace.json"), "KPS_TIMELINE"),
         (lambda: hvd.init(comm=[0, 1]), "comm"),
         (lambda: bps.push_pull(1.0, enable_async=True), "enable_async"),

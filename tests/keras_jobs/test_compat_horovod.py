@@ -134,3 +134,52 @@ def test_size_op_follows_the_job_when_it_runs(pool):
         return np.array([before, size()]).tolist()
 
     assert pool.run(run, min_workers=2) == [[2, 5]] * 2
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
+def test_each_process_set_trains_the_model_of_its_own_rows(pool, mode):
+    def trained(parts, wrap=lambda optimizer: optimizer, spread=lambda model: None):
+        model = mlp(seed=parts[0])
+        optimizer = wrap(keras.optimizers.SGD(0.1))
+        x, y = (
+            np.concatenate(each) for each in zip(*(data(BATCH, seed=r) for r in parts), strict=True)
+        )
+
+        def step():
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((model(x) - y) ** 2)
+            optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+
+        spread(model)
+        step = step if mode == "eager" else tf.function(step, jit_compile=mode == "xla")
+        for _ in range(3):
+            step()
+        return model.get_weights()
+
+    def run():
+        sets = [hvd.ProcessSet([0, 2]), hvd.ProcessSet([1, 3])]
+        hvd.init(process_sets=sets)
+        own, other = sets[hvd.rank() % 2], sets[1 - hvd.rank() % 2]
+        assert (own.rank(), own.size(), other.rank()) == (hvd.rank() // 2, 2, -1)
+        assert [hvd.process_set_included_op(s.process_set_id) for s in (own, other)] == [1, 0]
+        assert hvd.allreduce(1.0 * hvd.rank(), process_set=own) == np.mean(own.ranks)
+        assert hvd.allgather([hvd.rank()], process_set=own).numpy().tolist() == own.ranks
+        return trained(
+            [hvd.rank()],
+            lambda optimizer: hvd.DistributedOptimizer(optimizer, process_set=own),
+            lambda model: hvd.broadcast_variables(model.variables, own.ranks[0], process_set=own),
+        )
+
+    expected = [trained([0, 2]), trained([1, 3])]
+    for rank, weights in enumerate(pool.run(run, 4)):
+        assert_close(weights, expected[rank % 2])
+
+
+def test_a_callback_that_would_join_the_sets_is_refused(pool):
+    def run():
+        model, alone = mlp(0), hvd.add_process_set([0])
+        model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(), process_set=alone), "mse")
+        callback = hvd.callbacks.BroadcastGlobalVariablesCallback(0)
+        model.fit(*data(BATCH), callbacks=[callback], verbose=0)
+
+    pool.fail(run, kps.ConfigError, "process set")

@@ -115,3 +115,23 @@ def test_worker_with_fewer_batches_is_named(pool):
         model.fit(x, y, BATCH, callbacks=Together().callbacks(), verbose=0)
 
     pool.fail(train, kps.MismatchError, "alltoall", "but worker 0", "equally many batches")
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_tensors_of_a_group_are_those_of_a_job_of_its_members(pool, way):
+    def run(ranks=None):
+        group = ranks and kps.group(ranks)
+        if group and kps.rank() not in group:
+            return None
+        place, root = (group.rank(), ranks[1]) if group else (kps.rank(), 1)
+
+        def each(x):
+            calls = kps.push_pull, kps.allgather, kps.alltoall, kps.reducescatter
+            parts = [*(call(x, group=group) for call in calls), kps.broadcast(x, root, group=group)]
+            return tf.concat(parts, 0)
+
+        found = with_gradient(way, each, numbers(place, 4), numbers(place, 22, 1))
+        return [array.tolist() for array in found]
+
+    first, second = pool.run(run)
+    assert pool.run(lambda: run([1, 2]), 3) == [None, first, second]

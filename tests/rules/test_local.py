@@ -16,6 +16,7 @@ import kps
 from kps.collectives.gradients import Options
 from kps.local.fragment import Fragment
 from kps.ops.numpy import backend
+from kps.runtime.groups import THIS_HOST
 from kps.training import advice, strategies
 
 APART = {"transport": "tcp"}
@@ -228,7 +229,7 @@ def test_a_mismatch_within_a_host_ends_the_whole_job(plain_pool):
     def train():
         def on_batch(*_):
             if kps.rank() < 2:
-                kps.push_pull(np.zeros(5 + kps.rank()), name="kps host")
+                kps.push_pull(np.zeros(5 + kps.rank()), name="own", group=THIS_HOST)
             time.sleep(0.01)
 
         local().fit(batches(0, [4] * 9000), on_batch=on_batch)

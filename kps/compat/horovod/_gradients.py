@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from kps.compat import _shared
 from kps.compat._shared import Compression
-from kps.compat.horovod._job import Average, global_process_set, require_whole_job
+from kps.compat.horovod._job import Average, global_process_set, group_for_gradients
 from kps.errors import ConfigError
 from kps.frontends.keras import local_variables, tape
 from kps.frontends.keras.local_variables import Unaveraged
@@ -38,14 +38,14 @@ def DistributedOptimizer(
     process_set: object = global_process_set,
     scale_local_gradients: bool = True,
 ) -> Any:
-    require_whole_job(process_set)
+    group = group_for_gradients(process_set)
     if use_locking:
         raise _shared.refuse("use_locking", use_locking, "Keras 3 optimizers do not lock.")
     passes, inner = backward_passes_per_step, innermost(optimizer)
     if passes < 1:
         raise ValueError(f"backward_passes_per_step must be 1 or more, but is {passes}.")
     scale = 1 if average_aggregated_gradients else passes
-    options = _shared.gradient_options(compression, sparse_as_dense, op, scale)
+    options = _shared.gradient_options(compression, sparse_as_dense, op, scale, group)
     if passes > 1:
         if inner.built or inner.gradient_accumulation_steps:
             advice = "The optimizer must be new, and have no gradient_accumulation_steps."
@@ -105,8 +105,9 @@ def DistributedGradientTape(
     process_set: object = global_process_set,
     scale_local_gradients: bool = True,
 ) -> Any:
-    require_whole_job(process_set)
-    options, wrapped = _shared.gradient_options(compression, sparse_as_dense, op), _Tape(gradtape)
+    group = group_for_gradients(process_set)
+    options = _shared.gradient_options(compression, sparse_as_dense, op, group=group)
+    wrapped = _Tape(gradtape)
     wrapped._local = Unaveraged(scale_local_gradients)
     wrapped._options = dataclasses.replace(options, local=wrapped._local)
     return wrapped

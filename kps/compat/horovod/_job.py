@@ -1,15 +1,17 @@
 """Horovod's names that are the same for every framework."""
 
 import weakref
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
-from kps.collectives import backend, objects
+from kps.collectives import backend, groups, objects
 from kps.compat import _shared
 from kps.engine import nvidia
 from kps.engine.library import Absence
 from kps.errors import ConfigError, KpsError
 from kps.runtime import session
 from kps.runtime.asking import size
+from kps.runtime.groups import EVERYONE, Chosen, Group
 from kps.runtime.job import Job
 from kps.runtime.session import local_rank, local_size, rank, shutdown
 
@@ -26,6 +28,9 @@ __all__ = [
     "Product",
     "Sum",
     "add_process_set",
+    "allgather_object",
+    "barrier",
+    "broadcast_object",
     "ccl_built",
     "cross_rank",
     "cross_size",
@@ -53,42 +58,107 @@ __all__ = [
     "stop_timeline",
 ]
 
-_WHOLE = "A job is always all of its workers."
+_NO_MPI = "kps has no MPI communicators. Pass a list of ranks in a ProcessSet."
 _exchanges_before: "weakref.WeakKeyDictionary[Job, int]" = weakref.WeakKeyDictionary()
 
 
-class _AllWorkers:
-    process_set_id = 0
-    rank, size = staticmethod(rank), staticmethod(size)
+class ProcessSet:
+    """Some ranks. It can be used once `init` or `add_process_set` has been given it."""
+
+    def __init__(self, ranks_or_comm: Iterable[int]) -> None:
+        if not isinstance(ranks_or_comm, Iterable):
+            raise _shared.refuse("process_set", ranks_or_comm, _NO_MPI)
+        self._ranks = sorted(ranks_or_comm)
+        self.process_set_id: int | None = None
+        self.group: Group | None = None
 
     @property
     def ranks(self) -> list[int]:
-        return list(range(size()))
+        return list(self.group.ranks) if self.group and is_initialized() else self._ranks
 
-    def included(self) -> bool:
-        return True
+    def size(self) -> int | None:
+        return len(self.group) if self.group else None
+
+    def rank(self) -> int | None:
+        if not self.group:
+            return None
+        return self.group.rank() if self.included() else -1
+
+    def included(self) -> bool | None:
+        return rank() in self.group if self.group else None
+
+    def __str__(self) -> str:
+        return f"ProcessSet(process_set_id={self.process_set_id}, ranks={self.ranks})"
 
 
-global_process_set = _AllWorkers()
+global_process_set = ProcessSet([])
+global_process_set.process_set_id, global_process_set.group = 0, EVERYONE
+_sets: "weakref.WeakKeyDictionary[Job, dict[int, ProcessSet]]" = weakref.WeakKeyDictionary()
 
 
-def ProcessSet(ranks_or_comm: object) -> NoReturn:
-    raise _shared.refuse("process_set", ranks_or_comm, _WHOLE)
+def process_sets() -> dict[int, ProcessSet]:
+    """The job's, by their ids."""
+    return _sets.setdefault(session.current(), {0: global_process_set})
 
 
-add_process_set = remove_process_set = ProcessSet
+def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
+    added = process_set if isinstance(process_set, ProcessSet) else ProcessSet(process_set)
+    known = process_sets()
+    if any(other.ranks == added.ranks for other in known.values()):
+        raise ValueError(f"There is a process set of the ranks {added.ranks} already.")
+    added.group = groups.group(added.ranks)
+    added.process_set_id = next(i for i in range(len(known) + 1) if i not in known)
+    known[added.process_set_id] = added
+    return added
 
 
-def require_whole_job(process_set: object) -> None:
-    if process_set is not global_process_set:
-        ProcessSet(process_set)
+def remove_process_set(process_set: ProcessSet) -> bool:
+    if not process_set.process_set_id:
+        return False
+    process_sets().pop(process_set.process_set_id, None)
+    process_set.process_set_id = process_set.group = None
+    return True
+
+
+def group_of(process_set: object) -> Group:
+    if not (isinstance(process_set, ProcessSet) and process_set.group):
+        advice = "Pass a ProcessSet that init or add_process_set has been given."
+        raise _shared.refuse("process_set", str(process_set), advice)
+    return process_set.group
+
+
+def group_for_gradients(process_set: object) -> Group:
+    """A worker outside the set trains alone, as in Horovod."""
+    if (group := group_of(process_set)) is EVERYONE:
+        return group
+    if session.current().replay:
+        advice = "A set cannot take a lost worker's place. Unset KPS_MIN_WORKERS."
+        raise _shared.refuse("process_set", str(process_set), advice)
+    return group if rank() in group else Chosen([rank()])
 
 
 def init(comm: Any = None, process_sets: Any = None) -> None:
-    for argument, value in {"comm": comm, "process_sets": process_sets}.items():
-        if value:
-            raise _shared.refuse(argument, value, _WHOLE)
+    if comm:
+        raise _shared.refuse("comm", comm, _NO_MPI)
+    if is_initialized() and len(_sets.get(session.current(), ())) > 1:
+        return
     session.init()
+    for each in () if process_sets == "dynamic" else process_sets or ():
+        add_process_set(each)
+
+
+def barrier(process_set: object = global_process_set) -> None:
+    objects.barrier(group=group_of(process_set))
+
+
+def broadcast_object(
+    obj: Any, root_rank: int = 0, *, process_set: object = global_process_set, **options: Any
+) -> Any:
+    return objects.broadcast_object(obj, root_rank, group=group_of(process_set), **options)
+
+
+def allgather_object(obj: Any, *, process_set: object = global_process_set, **options: Any) -> Any:
+    return objects.allgather_object(obj, group=group_of(process_set), **options)
 
 
 def is_initialized() -> bool:

@@ -14,7 +14,6 @@ from kps import callbacks as _callbacks
 from kps import layers as _layers
 from kps.collectives import scattering as _scattering
 from kps.collectives import tensors as _collectives
-from kps.collectives.objects import allgather_object, broadcast_object
 from kps.compat import _keras, _shared
 from kps.compat._keras import broadcast_global_variables, load_model
 from kps.compat._reduction import Reduction
@@ -27,7 +26,7 @@ from kps.compat.horovod._gradients import (
     PartialDistributedOptimizer,
 )
 from kps.compat.horovod._job import *  # noqa: F403
-from kps.compat.horovod._job import Average, global_process_set, require_whole_job
+from kps.compat.horovod._job import Average, global_process_set, group_of
 from kps.engine.library import Op
 from kps.frontends.keras import spreading as _spreading
 from kps.frontends.tensorflow import ranks as _ranks
@@ -43,13 +42,11 @@ __all__ = [
     "PartialDistributedOptimizer",
     "SyncBatchNormalization",
     "allgather",
-    "allgather_object",
     "allreduce",
     "alltoall",
     "broadcast",
     "broadcast_",
     "broadcast_global_variables",
-    "broadcast_object",
     "broadcast_object_fn",
     "broadcast_variables",
     "callbacks",
@@ -106,10 +103,11 @@ def grouped_allreduce(
     process_set: object = global_process_set,
     ignore_name_scope: bool = False,
 ) -> list[Any]:
-    require_whole_job(process_set)
+    group = group_of(process_set)
     if isinstance(average, str):  # horovod.keras has the name in this place.
         average, name = None, average
-    how = Reduction(_shared.chosen_op(op, average), compression, prescale_factor, postscale_factor)
+    chosen = _shared.chosen_op(op, average)
+    how = Reduction(chosen, compression, prescale_factor, postscale_factor, group)
     return _keras.reduce(tensors, how, name)
 
 
@@ -125,9 +123,9 @@ def reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> Any:
-    require_whole_job(process_set)
+    group = group_of(process_set)
     chosen = _shared.chosen_op(op, None, "mean sum min max")
-    how = Reduction(chosen, compression, prescale_factor, postscale_factor)
+    how = Reduction(chosen, compression, prescale_factor, postscale_factor, group)
     return how.reducescatter(tf.convert_to_tensor(tensor), name)
 
 
@@ -142,9 +140,9 @@ def allgather(
     ignore_name_scope: bool = False,
     process_set: object = global_process_set,
 ) -> Any:
-    require_whole_job(process_set)
+    group = group_of(process_set)
     # Horovod averages the gradients of this and of broadcast.
-    return _collectives.allgather_with(tf.convert_to_tensor(tensor), name, Op.MEAN)
+    return _collectives.allgather_with(tf.convert_to_tensor(tensor), name, Op.MEAN, group)
 
 
 def grouped_allgather(tensors: Iterable[Any], name: str | None = None, **options: Any) -> list[Any]:
@@ -159,8 +157,8 @@ def alltoall(
     ignore_name_scope: bool = False,
     process_set: object = global_process_set,
 ) -> Any:
-    require_whole_job(process_set)
-    both = _scattering.alltoall_with_splits(tf.convert_to_tensor(tensor), splits, name)
+    group = group_of(process_set)
+    both = _scattering.alltoall_with_splits(tf.convert_to_tensor(tensor), splits, name, group)
     return both[0] if splits is None else both
 
 
@@ -172,8 +170,10 @@ def broadcast(
     ignore_name_scope: bool = False,
     process_set: object = global_process_set,
 ) -> Any:
-    require_whole_job(process_set)
-    return _collectives.broadcast_with(tf.convert_to_tensor(tensor), root_rank, name, Op.MEAN)
+    group = group_of(process_set)
+    return _collectives.broadcast_with(
+        tf.convert_to_tensor(tensor), root_rank, name, Op.MEAN, group
+    )
 
 
 def broadcast_(
@@ -182,20 +182,20 @@ def broadcast_(
     name: str | None = None,
     process_set: object = global_process_set,
 ) -> list[Any]:
-    require_whole_job(process_set)
-    _collectives.broadcast_variables(listed := list(variables), root_rank, name=name)
+    group = group_of(process_set)
+    _collectives.broadcast_variables(listed := list(variables), root_rank, name=name, group=group)
     return list(map(tf.convert_to_tensor, listed))
 
 
 def broadcast_variables(
     variables: Any, root_rank: int, process_set: object = global_process_set, inplace: bool = False
 ) -> None:
-    require_whole_job(process_set)
-    _spreading.broadcast_variables(variables, root_rank)
+    group = group_of(process_set)
+    _spreading.broadcast_variables(variables, root_rank, group=group)
 
 
-def broadcast_object_fn(root_rank: int = 0, *, name: str | None = None) -> Callable[[Any], Any]:
-    return functools.partial(broadcast_object, root_rank=root_rank, name=name)
+def broadcast_object_fn(root_rank: int = 0, **options: Any) -> Callable[[Any], Any]:
+    return functools.partial(_job.broadcast_object, root_rank=root_rank, **options)
 
 
 def join() -> Any:  # type: ignore[no-redef]
@@ -204,7 +204,7 @@ def join() -> Any:  # type: ignore[no-redef]
 
 def size_op(process_set_id: int = 0, name: str | None = None) -> Any:
     if process_set_id:
-        _job.ProcessSet(process_set_id)
+        return tf.constant(_job.process_sets()[process_set_id].size())
     return tf.cast(_ranks.when_run("size"), tf.int32)
 
 
@@ -221,7 +221,9 @@ def local_rank_op(name: str | None = None) -> Any:
 
 
 def process_set_included_op(process_set_id: int = 0, name: str | None = None) -> Any:
-    return tf.ones_like(size_op(process_set_id))
+    if process_set_id not in (known := _job.process_sets()):
+        return tf.constant(-2)  # Horovod's number for an unknown set.
+    return tf.constant(int(bool(known[process_set_id].included())))
 
 
 class _Schedule(_callbacks.LearningRateScheduleCallback):

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from kps.collectives import scattering
-from kps.collectives.objects import checked_name, checked_root
+from kps.collectives import groups, scattering
+from kps.collectives.objects import checked_name
 from kps.collectives.request import Request, Tensor
 from kps.compat import _shared, _torch
 from kps.compat._handles import Handle, poll, reducing, synchronize
 from kps.compat._reduction import Reduction
 from kps.compat._shared import Compression
-from kps.compat.horovod._job import Average, global_process_set, require_whole_job, size
+from kps.compat.horovod._job import Average, global_process_set, group_of
 from kps.engine.library import Op
 
 __all__ = [
@@ -42,8 +42,8 @@ def reduction(
     compression: object = Compression.none,
 ) -> Reduction:
     """From the arguments that the forms of `allreduce` share, in their order."""
-    require_whole_job(process_set)
-    return Reduction(_shared.chosen_op(op, average), compression, prescale_factor, postscale_factor)
+    chosen, group = _shared.chosen_op(op, average), group_of(process_set)
+    return Reduction(chosen, compression, prescale_factor, postscale_factor, group)
 
 
 def scattered(
@@ -82,14 +82,15 @@ def sparse_allreduce_async(
     tensor: Tensor, name: str | None, op: object, process_set: object = global_process_set
 ) -> Any:
     """Its handle is a function that returns the result."""
-    require_whole_job(process_set)
     divides, merged = _shared.chosen_op(op, None, "mean sum") == "mean", tensor.coalesce()
 
     def finish(indices: list[Tensor], values: list[Tensor]) -> Tensor:
-        whole = values[0] / size() if divides else values[0]
+        whole = values[0] / len(group_of(process_set)) if divides else values[0]
         return torch.sparse_coo_tensor(indices[0].T, whole, tensor.shape, check_invariants=False)
 
-    return Handle([_gather(t, name) for t in (merged.indices().T, merged.values())], finish).result
+    return Handle(
+        [_gather(t, name, process_set) for t in (merged.indices().T, merged.values())], finish
+    ).result
 
 
 def reducescatter_async(tensor: Any, name: str | None = None, *args: Any, **options: Any) -> Handle:
@@ -103,15 +104,15 @@ def grouped_reducescatter_async(tensors: Iterable[Tensor], *args: Any, **options
 def allgather_async(
     tensor: Tensor, name: str | None = None, process_set: object = global_process_set
 ) -> Handle:
-    require_whole_job(process_set)
-    return Handle([_gather(tensor, name)], lambda result: result[0])
+    return Handle([_gather(tensor, name, process_set)], lambda result: result[0])
 
 
 def grouped_allgather_async(
     tensors: Iterable[Tensor], name: str | None = None, process_set: object = global_process_set
 ) -> Handle:
-    require_whole_job(process_set)
-    return Handle([_gather(t, name) for t in tensors], lambda *results: [r for (r,) in results])
+    return Handle(
+        [_gather(t, name, process_set) for t in tensors], lambda *results: [r for (r,) in results]
+    )
 
 
 def alltoall_async(
@@ -120,8 +121,7 @@ def alltoall_async(
     name: str | None = None,
     process_set: object = global_process_set,
 ) -> Handle:
-    require_whole_job(process_set)
-    _, request = scattering.alltoall_request(tensor.detach(), splits, name)
+    _, request = scattering.alltoall_request(tensor.detach(), splits, name, group_of(process_set))
     return Handle([request], lambda result: (result[1], result[0]))
 
 
@@ -144,11 +144,12 @@ def broadcast_async_(
     return Handle([request], lambda result: _torch.overwritten(tensor, result[0]))
 
 
-def _gather(tensor: Tensor, name: str | None) -> Request:
-    return Request(Op.GATHER, [torch.atleast_1d(tensor.detach())], "allgather", checked_name(name))
+def _gather(tensor: Tensor, name: str | None, process_set: object) -> Request:
+    own, group = torch.atleast_1d(tensor.detach()), groups.checked(group_of(process_set))
+    return Request(Op.GATHER, [own], "allgather", checked_name(name), group=group)
 
 
 def _broadcast(tensor: Tensor, root_rank: int, name: str | None, process_set: object) -> Request:
-    require_whole_job(process_set)
-    root, name = checked_root(root_rank), checked_name(name)
-    return Request(Op.BROADCAST, [tensor.detach()], "broadcast", name, root)
+    group = groups.checked(group_of(process_set))
+    root, name = group.place_of(root_rank), checked_name(name)
+    return Request(Op.BROADCAST, [tensor.detach()], "broadcast", name, root, group=group)

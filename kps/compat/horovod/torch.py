@@ -5,11 +5,9 @@ from typing import Any
 
 from kps.collectives import scattering as _scattering
 from kps.collectives import tensors as _collectives
-from kps.collectives.objects import allgather_object, barrier, broadcast_object
 from kps.collectives.request import Tensor
 from kps.compat import _shared, _torch
 from kps.compat._shared import Compression
-from kps.compat._torch import broadcast_optimizer_state, broadcast_parameters
 from kps.compat.horovod import _job, _torch_async
 from kps.compat.horovod._job import *  # noqa: F403
 from kps.compat.horovod._job import Average, global_process_set
@@ -17,6 +15,7 @@ from kps.compat.horovod._torch_async import *  # noqa: F403
 from kps.compat.horovod._torch_async import reduction, scattered
 from kps.engine.library import Op
 from kps.frontends.torch.normalization import SyncBatchNorm
+from kps.frontends.torch.variables import broadcast_variables as _broadcast_variables
 
 __all__ = [
     *_job.__all__,
@@ -25,14 +24,11 @@ __all__ = [
     "DistributedOptimizer",
     "SyncBatchNorm",
     "allgather",
-    "allgather_object",
     "allreduce",
     "allreduce_",
     "alltoall",
-    "barrier",
     "broadcast",
     "broadcast_",
-    "broadcast_object",
     "broadcast_optimizer_state",
     "broadcast_parameters",
     "grouped_allgather",
@@ -56,8 +52,8 @@ def DistributedOptimizer(
     sparse_as_dense: bool = False,
     process_set: object = global_process_set,
 ) -> Any:
-    _job.require_whole_job(process_set)
-    options = _shared.gradient_options(compression, sparse_as_dense, op)
+    group = _job.group_for_gradients(process_set)
+    options = _shared.gradient_options(compression, sparse_as_dense, op, group=group)
     return _torch.distribute(optimizer, named_parameters, options, backward_passes_per_step)
 
 
@@ -125,8 +121,7 @@ def alltoall(
     name: str | None = None,
     process_set: object = global_process_set,
 ) -> Any:
-    _job.require_whole_job(process_set)
-    both = _scattering.alltoall_with_splits(tensor, splits, name)
+    both = _scattering.alltoall_with_splits(tensor, splits, name, _job.group_of(process_set))
     return both[0] if splits is None else both
 
 
@@ -137,9 +132,8 @@ def grouped_allgather(tensors: Iterable[Tensor], *args: Any, **options: Any) -> 
 def allgather(
     tensor: Tensor, name: str | None = None, process_set: object = global_process_set
 ) -> Tensor:
-    _job.require_whole_job(process_set)
     # Horovod averages the gradients of this and of broadcast.
-    return _collectives.allgather_with(tensor, name, Op.MEAN)
+    return _collectives.allgather_with(tensor, name, Op.MEAN, _job.group_of(process_set))
 
 
 def broadcast(
@@ -148,9 +142,21 @@ def broadcast(
     name: str | None = None,
     process_set: object = global_process_set,
 ) -> Tensor:
-    _job.require_whole_job(process_set)
-    return _collectives.broadcast_with(tensor, root_rank, name, Op.MEAN)
+    return _collectives.broadcast_with(tensor, root_rank, name, Op.MEAN, _job.group_of(process_set))
 
 
 def broadcast_(tensor: Tensor, root_rank: int, name: str | None = None, **options: Any) -> Tensor:
     return _torch.overwritten(tensor, broadcast(tensor.detach(), root_rank, name, **options))
+
+
+def broadcast_parameters(
+    params: Any, root_rank: int, process_set: object = global_process_set
+) -> None:
+    _broadcast_variables(params, root_rank, None, _job.group_of(process_set))
+
+
+def broadcast_optimizer_state(
+    optimizer: Any, root_rank: int, model: Any = None, process_set: object = global_process_set
+) -> None:
+    """Horovod needs `model` to find sparse parameters, and kps does not."""
+    _broadcast_variables(optimizer, root_rank, None, _job.group_of(process_set))

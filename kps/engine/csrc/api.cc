@@ -1,9 +1,9 @@
 // The C interface: turns handles into objects, and exceptions into errors.
+#include <sys/eventfd.h>
 #include <unistd.h>
 
 #include <atomic>
 #include <cstdio>
-#include <string_view>
 
 #include "base/interrupts.h"
 #include "gpu/pipeline.h"
@@ -21,7 +21,7 @@ struct kps_engine {
   const std::string local_name;
   const std::shared_ptr<kps::Counters> counters = std::make_shared<kps::Counters>();
   std::shared_ptr<kps::Node> node;
-  std::shared_ptr<kps::Pipeline> pipeline;
+  std::shared_ptr<kps::Pipeline> pipeline, host_pipeline;
 };
 
 namespace {
@@ -31,17 +31,17 @@ namespace {
 struct Default {
   std::shared_ptr<kps::Node> node;
   std::shared_ptr<kps::Counters> counters;
-  std::shared_ptr<kps::Pipeline> pipeline;
+  std::shared_ptr<kps::Pipeline> pipeline, host_pipeline;
 };
 std::shared_ptr<Default>& default_engine = *new std::shared_ptr<Default>;
-std::shared_ptr<Default>& host_engine = *new std::shared_ptr<Default>;
 std::atomic<pid_t> default_pid{0};
 std::atomic<int64_t> default_count{0};
 std::atomic<int32_t> checkers{0};
 std::atomic<kps::Device*> gpu{nullptr};
 
 Default choose(const kps_engine* engine) {
-  if (engine && engine->node) return {engine->node, engine->counters, engine->pipeline};
+  if (engine && engine->node)
+    return {engine->node, engine->counters, engine->pipeline, engine->host_pipeline};
   if (default_pid != 0 && default_pid != getpid()) {
     throw Failure(KPS_CONFIG, "A forked child cannot take part in exchanges; only its parent can.");
   }
@@ -49,15 +49,6 @@ Default choose(const kps_engine* engine) {
   if (engine || !chosen)
     throw Failure(KPS_CONFIG, "This process is in no job. Call kps.init() first.");
   return *chosen;
-}
-
-Default choose(const kps_engine* engine, std::string_view name) {
-  const Default main = choose(engine);
-  if (name.rfind(KPS_HOST_NAME, 0) != 0) return main;
-  if (const std::shared_ptr<Default> host = std::atomic_load(&host_engine)) return *host;
-  throw Failure(KPS_CONFIG,
-                "This host's workers are not linked: mode=\"local\" needs fit with "
-                "kps.callbacks.BroadcastGlobalVariablesCallback.");
 }
 
 kps::Device& opened_gpu() {
@@ -69,12 +60,13 @@ template <typename Submit>
 kps_exchange* start(kps_engine* engine, const kps_request& request, Submit submit) try {
   auto handle = std::make_unique<kps_exchange>();
   try {
-    const Default chosen = choose(engine, request.name);
-    handle->exchange = std::make_shared<kps::Exchange>(chosen.counters);
-    handle->exchange->prepare(request, chosen.node->plan().worker_count);
+    const Default chosen = choose(engine);
+    const auto exchange = std::make_shared<kps::Exchange>(chosen.counters);
+    exchange->prepare(request, chosen.node->plan());
+    handle->exchange = exchange;
     submit(chosen, *handle);
   } catch (...) {
-    handle->exchange = std::make_shared<kps::Exchange>();
+    if (!handle->exchange) handle->exchange = std::make_shared<kps::Exchange>();
     handle->exchange->finish(KPS_FAILED, kps::current_failure());
   }
   return handle.release();
@@ -122,6 +114,7 @@ int32_t kps_join(kps_engine* engine, const kps_plan* plan, kps_error* error) try
       std::make_shared<kps::Node>(*plan, std::move(engine->listeners), std::move(engine->inherited),
                                   engine->counters, engine->store);
   engine->pipeline = std::make_shared<kps::Pipeline>(engine->node);
+  engine->host_pipeline = std::make_shared<kps::Pipeline>(engine->node);
   return KPS_NO_ERROR;
 } catch (...) {
   return report(kps::current_failure(), error);
@@ -133,6 +126,10 @@ int32_t kps_await_state(kps_engine* engine, int32_t state, double seconds) {
 
 void kps_leave(kps_engine* engine) {
   if (engine->node) engine->node->leave();
+}
+
+void kps_stay_for_groups(kps_engine* engine) {
+  if (engine->node) engine->node->stay_for_groups();
 }
 
 void kps_abort(kps_engine* engine, int32_t kind, const char* message) {
@@ -171,6 +168,8 @@ void kps_set_earlier_steps(kps_engine* engine, uint64_t steps) {
   engine->counters->earlier_steps = steps;
 }
 
+void kps_count_step(kps_engine* engine) { ++engine->counters->steps; }
+
 void kps_survey(kps_engine* engine, int32_t in_full) {
   if (engine->node) engine->node->survey(in_full ? kps::Account::kFull : kps::Account::kBrief);
 }
@@ -200,19 +199,12 @@ void kps_set_default(kps_engine* engine) {
 
 int64_t kps_default_count(void) { return default_count; }
 
-void kps_set_host(kps_engine* engine, kps_engine* main) {
-  engine->node->fail_with(main->node);
-  main->node->fail_with(engine->node);
-  std::atomic_store(&host_engine, std::make_shared<Default>(choose(engine)));
-}
-
 void kps_close(kps_engine* engine) {
-  for (std::shared_ptr<Default>* const place : {&default_engine, &host_engine}) {
-    const std::shared_ptr<Default> chosen = std::atomic_load(place);
-    if (chosen && chosen->node == engine->node) std::atomic_store(place, {});
-  }
+  const std::shared_ptr<Default> chosen = std::atomic_load(&default_engine);
+  if (chosen && chosen->node == engine->node) std::atomic_store(&default_engine, {});
   if (engine->node) engine->node->stop();
   if (engine->pipeline) engine->pipeline->stop();
+  if (engine->host_pipeline) engine->host_pipeline->stop();
   delete engine;
 }
 
@@ -255,6 +247,16 @@ void kps_when_over(kps_exchange* handle, void (*callback)(void*), void* context)
   // The callback may release the handle.
   const std::shared_ptr<kps::Exchange> exchange = handle->exchange;
   exchange->when_over([=] { callback(context); });
+}
+
+void kps_signal_when_over(kps_exchange* handle, int32_t fd) {
+  const auto signal = [](void* context) { eventfd_write(reinterpret_cast<intptr_t>(context), 1); };
+  kps_when_over(handle, signal, reinterpret_cast<void*>(intptr_t{fd}));
+}
+
+void kps_keep_input(kps_exchange* handle) try {
+  if (handle->on_gpu.empty()) handle->exchange->keep_input();  // Else its buffer is the result.
+} catch (...) {
 }
 
 void kps_exchange_error(const kps_exchange* handle, kps_error* error) {
@@ -318,7 +320,10 @@ kps_exchange* kps_gpu_start(kps_engine* engine, const kps_request* request, void
     for (int i = 0; i < request->tensor_count; place += request->tensors[i++].bytes) {
       handle.on_gpu.push_back({place, request->tensors[i].bytes});
     }
-    chosen.pipeline->start(opened_gpu(), handle.exchange, first, stream, rehearsal);
+    const kps::Plan& plan = chosen.node->plan();
+    const bool is_of_host = handle.exchange->announce.key.group == plan.workers_beside(plan.self);
+    (is_of_host ? chosen.host_pipeline : chosen.pipeline)
+        ->start(opened_gpu(), handle.exchange, first, stream, rehearsal);
   });
 }
 

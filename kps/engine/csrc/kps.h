@@ -41,7 +41,8 @@ enum kps_op {
   KPS_MIN,
   KPS_MAX,
   KPS_BROADCAST,  // `argument` is the root, or KPS_FIRST_PRESENT.
-  // One tensor, whose first dimension may differ between workers. `argument` is 0 or KPS_POLL.
+  // One tensor, whose first dimension may differ between workers. `argument` is 0, KPS_POLL or
+  // KPS_EVEN.
   KPS_GATHER,
   KPS_ROWS,      // The mean of some rows of a table. Two tensors: int64 indices, then the rows.
   KPS_ALLTOALL,  // One tensor, whose rows are divided equally: the r-th part goes to rank r.
@@ -69,8 +70,12 @@ enum {
   KPS_POLL = -2,
   // Rank r needs only the r-th part of the rows of the one tensor, and the rest of its output is
   // undefined. Where they do not divide evenly, the first parts have one row more.
-  KPS_SCATTER = -3
+  KPS_SCATTER = -3,
+  // A gather of tensors of one shape, straight into an output that has room for all of them.
+  KPS_EVEN = -4
 };
+
+enum { KPS_THIS_HOST = -1 };  // As a `group_size`: the workers that share this one's host.
 
 // Only rank 0 waits for a poll whose name begins so, and a stall ends that wait without an error.
 #define KPS_LAST_WORDS "kps last words"
@@ -151,6 +156,11 @@ typedef struct {
   int64_t stream;
   int32_t codec;  // For a sum or mean of float32 between hosts.
   double codec_parameter;
+  // The ranks that take part, rising, or none for all. Each group has its own counts and rounds.
+  // Root r is its r-th member, and so is the target of a tensor's r-th part.
+  const int32_t* group;
+  int32_t group_size;
+  double timeout;  // If not 0, it stands in for the plan's `stall_timeout`.
 } kps_request;
 
 typedef struct {
@@ -183,6 +193,8 @@ KPS_API int32_t kps_join(kps_engine* engine, const kps_plan* plan, kps_error* er
 KPS_API int32_t kps_await_state(kps_engine* engine, int32_t state, double seconds);
 // Leaves the job once this task owes the others nothing.
 KPS_API void kps_leave(kps_engine* engine);
+// Has that wait until all workers have finished, since this one may sum or relay for their groups.
+KPS_API void kps_stay_for_groups(kps_engine* engine);
 // Fails the job on every task.
 KPS_API void kps_abort(kps_engine* engine, int32_t kind, const char* message);
 // Tells rank 0 that this task must end soon. That fails the job, unless rank 0 heeds notices.
@@ -199,6 +211,8 @@ KPS_API int32_t kps_doubts(const kps_engine* engine, int32_t task);
 KPS_API void kps_read_stats(const kps_engine* engine, kps_stats* stats);
 // How many steps the job had made before this engine began, for this task's account.
 KPS_API void kps_set_earlier_steps(kps_engine* engine, uint64_t steps);
+// Counts a step whose exchanges do not show it.
+KPS_API void kps_count_step(kps_engine* engine);
 // Asks every task for its account. A full one has its last exchanges and Python's stacks.
 KPS_API void kps_survey(kps_engine* engine, int32_t in_full);
 // A JSON list of the answers so far, or with `last` of the accounts given when the job failed: all
@@ -214,10 +228,6 @@ KPS_API int32_t kps_add_checkers(int32_t change);
 KPS_API void kps_set_default(kps_engine* engine);
 // How often that was called.
 KPS_API int64_t kps_default_count(void);
-// Chooses the engine that serves all requests whose name begins so, in place of `main`. Its job is
-// that of one host's workers. When either of the two fails, so does the other.
-#define KPS_HOST_NAME "kps host"
-KPS_API void kps_set_host(kps_engine* engine, kps_engine* main);
 // Stops the engine's thread, fails what is in flight and frees the engine.
 KPS_API void kps_close(kps_engine* engine);
 
@@ -237,6 +247,10 @@ KPS_API int32_t kps_wait(kps_exchange* exchange, double seconds);
 // Calls `callback` once when the exchange is over: at once, or later on the engine's thread or in
 // some caller's kps_start or kps_wait.
 KPS_API void kps_when_over(kps_exchange* exchange, void (*callback)(void*), void* context);
+// Adds 1 to an eventfd in place of that.
+KPS_API void kps_signal_when_over(kps_exchange* exchange, int32_t fd);
+// Gives one that has failed the result that it would have had if it had been cancelled.
+KPS_API void kps_keep_input(kps_exchange* exchange);
 KPS_API void kps_exchange_error(const kps_exchange* exchange, kps_error* error);
 KPS_API int32_t kps_contributors(const kps_exchange* exchange);
 // The rank of the i-th contributor to a gather, and how many rows it gave.

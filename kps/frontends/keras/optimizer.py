@@ -183,9 +183,9 @@ class Distributor:
     ) -> None:
         options, accumulation = self.strategy.options, None
         if self.strategy.in_step:
-            grads = grads if self.started else native.filled(grads, variables, options.name)
+            grads = grads if self.started else native.filled(grads, variables, options)
             shared = [each for each in variables if not local_variables.is_apart(each)]
-            guard.count_update(native, shared, "optimizer", options.name)
+            guard.count_update(native, shared, "optimizer", options)
         else:
             mode = "local" if self.strategy.method else "async"
             updates.refuse(variables, f'mode="{mode}"', "Leave the mode at its default.")
@@ -202,10 +202,11 @@ class Distributor:
         self, scaler: Any, plain: Any, grads: list[Tensor], variables: Any
     ) -> None:
         # Gradients do not travel in most batches, but a skipped one would shift the update steps.
-        name = self.strategy.options.name
-        grads = native.filled(grads, variables, name) if self.strategy.in_step else grads
+        options = self.strategy.options
+        grads = native.filled(grads, variables, options) if self.strategy.in_step else grads
         finite = backend.cast(scaler.check_finite(grads), "int32")
-        results = backend.run([Request(Op.MIN, [finite], "the finite check", name)])
+        request = Request(Op.MIN, [finite], "the finite check", options.name, group=options.group)
+        results = backend.run([request])
         factor = 1 / backend.cast(results.tensors[0][0], "float32")  # Infinite after an overflow.
         spoilt = gradients.scaled(backend, grads, factor)
         backend.run_if(results.done, lambda: plain(spoilt, variables))

@@ -17,6 +17,7 @@ from kps.frontends.keras.replica import replica_of
 from kps.frontends.keras.tables import links
 from kps.log import logger
 from kps.runtime import encoding, session
+from kps.runtime.groups import EVERYONE, Group
 from kps.tables import agreement
 from kps.tables.table import Identity
 
@@ -36,25 +37,29 @@ class _Report(NamedTuple):
 
 @not_rewritten
 def broadcast_variables(
-    variables: Iterable[Any], root_rank: int = 0, *, name: str | None = None
+    variables: Iterable[Any],
+    root_rank: int = 0,
+    *,
+    name: str | None = None,
+    group: Group | None = None,
 ) -> None:
     """Implements `kps.broadcast_variables` for Keras and TensorFlow."""
     listed = flatten([variables if hasattr(variables, "assign") else list(variables)])[0]
-    tensors.broadcast_variables(listed, root_rank, name=name)
+    tensors.broadcast_variables(listed, root_rank, name=name, group=group)
     if (
         not backend_for(listed).is_tracing()
         and session.has_peers()
         and any(map(_is_weight, listed))
     ):
         owner = _owner_of(listed)
-        spread_layer_state(owner, root_rank, name or "")
+        spread_layer_state(owner, root_rank, name or "", group or EVERYONE)
         if owner and any(
             isinstance(x, keras.layers.Normalization) for x in internals.layers_of(owner)
         ):
             forget_traces(owner)  # They may be from before that layer read its variables.
 
 
-def spread_layer_state(model: Any, root: int, name: str = "") -> bool:
+def spread_layer_state(model: Any, root: int, name: str = "", group: Group = EVERYONE) -> bool:
     """Takes the root's state where it differs, or refuses it by name. `model` may be None.
 
     Returns:
@@ -68,7 +73,7 @@ def spread_layer_state(model: Any, root: int, name: str = "") -> bool:
     outside = outsiders.digests() if outsiders else {}
     tables, is_built = links.tables_among(layers), all(layer.built for layer in layers)
     report = _Report(own, is_known, outside, is_built, [table.identity for table in tables])
-    reports = survey("the comparison of layers", report, name)
+    reports = survey("the comparison of layers", report, name, group)
     agreement.adopt_all(tables, {rank: t.tables for rank, t in reports.items()}, root, name)
     wanted = reports[root].digests
     if outsiders:
@@ -82,7 +87,7 @@ def spread_layer_state(model: Any, root: int, name: str = "") -> bool:
     values: dict[str, Any] = {}
     if differing:
         sent = {key: pieces[key].read() for key in differing} if session.rank() == root else {}
-        values = survey("the root's layers", sent, name)[root]
+        values = survey("the root's layers", sent, name, group)[root]
     # A newcomer is told what the first workers had, so it may differ where nothing was sent.
     for key in (key for key in wanted if own.get(key, wanted[key]) != wanted[key]):
         _take(pieces[key], values.get(key), root, was_set=bool(own[key]))

@@ -58,9 +58,9 @@ class DistributedGradientTape:
                 sources, gradients.scaled(backend, own, self._options.scale)
             )
         updates.refuse(flat, "a distributed tape", "Use a plain one, and kps.DistributedOptimizer.")
-        own = missing.filled(own, flat, self._options.name)
+        own = missing.filled(own, flat, self._options)
         shared = [v for v in flat if hasattr(v, "assign") and not local_variables.is_apart(v)]
-        guard.count_update(native, shared, "tape", self._options.name)
+        guard.count_update(native, shared, "tape", self._options)
         # A tape cannot stop the update of a cancelled step. The kps callback undoes it.
         averaged, _ = strategies.averaging(backend, self._options).average(own, flat)
         return tf.nest.pack_sequence_as(sources, averaged)

@@ -12,6 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from kps.collectives import objects
+from kps.collectives.gradients import Options
 from kps.collectives.request import Tensor
 from kps.errors import PeerLostError
 from kps.runtime import session
@@ -24,12 +25,12 @@ _answers: weakref.WeakKeyDictionary[Job, dict[str, list[str]]] = weakref.WeakKey
 _positions: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
-def filled(gradients: Sequence[Tensor], variables: Sequence[Any], name: str) -> list[Tensor]:
+def filled(gradients: Sequence[Tensor], variables: Sequence[Any], options: Options) -> list[Tensor]:
     own, job, position = "".join(map(_form, gradients)), session.current(), _next_position()
     if _NONE not in own or not job.generation:
         return list(gradients)
     try:
-        answers = _asked(own, position, name)
+        answers = _asked(own, position, options)
     except PeerLostError:
         if not job.replay:
             raise
@@ -67,10 +68,11 @@ def _next_position() -> int:
     return _positions[graph]
 
 
-def _asked(own: str, position: int, name: str) -> list[str]:
+def _asked(own: str, position: int, options: Options) -> list[str]:
     """Each present worker's forms. They are empty for one that has gone on, and so lacks none."""
     while True:
-        reports = objects.poll("the search for missing gradients", f"{position} {own}", name)
+        title = "the search for missing gradients"
+        reports = objects.poll(title, f"{position} {own}", options.name, options.group)
         found = [report.partition(" ") for report in reports.values()]
         if all(int(theirs) >= position for theirs, _, _ in found if theirs):
             return [forms if theirs == str(position) else "" for theirs, _, forms in found]

@@ -19,6 +19,7 @@ from kps.errors import MismatchError
 from kps.frontends.torch import internals
 from kps.frontends.torch.variables import Variable
 from kps.runtime import session
+from kps.runtime.groups import EVERYONE, Group
 from kps.runtime.job import Job
 
 PERIOD = 100
@@ -51,7 +52,11 @@ _UNWRAPPED = (
 
 
 def compare(
-    variables: Sequence[Any], name: str, arrivals: Sequence[int] | None, rates: Sequence[Any] = ()
+    variables: Sequence[Any],
+    name: str,
+    arrivals: Sequence[int] | None,
+    rates: Sequence[Any] = (),
+    group: Group = EVERYONE,
 ) -> None:
     """Fails the job if the workers' `variables` differ. It removes differences of rounding.
 
@@ -62,7 +67,7 @@ def compare(
     names = [each.name for each in variables]
     own = _summary([each.value for each in variables]), [float(rate) for rate in rates]
     reports = objects.survey(
-        _TITLE, json.dumps([*own, arrivals is not None and [names, arrivals]]), name
+        _TITLE, json.dumps([*own, arrivals is not None and [names, arrivals]]), name, group
     )
     summaries, all_rates, orders = (
         {rank: json.loads(report)[i] for rank, report in reports.items()} for i in range(3)
@@ -78,7 +83,7 @@ def compare(
     if all(orders.values()):
         _require_one_order(orders, summaries[first])
     if len(set(map(json.dumps, summaries.values()))) > 1:  # Processors differ in their rounding.
-        tensors.broadcast_variables(variables, first, name=name or None)
+        tensors.broadcast_variables(variables, first, name=name or None, group=group)
 
 
 class Trainee:

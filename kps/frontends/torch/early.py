@@ -89,13 +89,14 @@ def _means(flight: Flight, gradients: list[Tensor]) -> Averaged:
     return gradients, flight.is_done
 
 
-def filled(given: Sequence[Tensor], variables: Sequence[Any], name: str) -> list[Tensor]:
+def filled(given: Sequence[Tensor], variables: Sequence[Any], options: Options) -> list[Tensor]:
     """As `kps.frontends.tensorflow.missing.filled`."""
     own, job = "".join("-" if each is None else "d" for each in given), session.current()
     if "-" not in own or not job.generation:
         return list(given)
     try:
-        answers = objects.poll("the search for missing gradients", own, name).values()
+        title = "the search for missing gradients"
+        answers = objects.poll(title, own, options.name, options.group).values()
     except PeerLostError:
         if not job.replay:
             raise

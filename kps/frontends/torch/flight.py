@@ -155,7 +155,9 @@ def _rows(gradient: Tensor, variable: Any, options: Options, count: Tensor, i: i
     tensors = [indices, torch.cat([values, values.new_ones(len(indices), 1)], 1)]
     request = Request(Op.ROWS, tensors, "sparse gradients", options.name, priority=i, count=count)
     rows = math.prod(gradient.shape[:dimensions])
-    return dataclasses.replace(request, argument=rows, labels=["", label_of(variable)])
+    return dataclasses.replace(
+        request, argument=rows, labels=["", label_of(variable)], group=options.group
+    )
 
 
 def _sparse(like: Tensor, indices: Tensor, rows: Tensor) -> Tensor:

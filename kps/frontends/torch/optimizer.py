@@ -139,7 +139,7 @@ class Distributor:
             self._leaves = False
             strategy.cannot_overlap(reason)
         group.overlaps_forward = self._leaves
-        group.factor = session.size() if options.op == Op.SUM else 1
+        group.factor = len(options.group) if options.op == Op.SUM else 1
 
     def _synchronize(self) -> None:
         if self._local:
@@ -214,8 +214,10 @@ class Distributor:
         loss = closure()
         stepping.before_step(self._optimizer, groups)
         op = "sum" if self.options.op == Op.SUM else "mean"
-        name = self._strategy.options.name or None
-        return loss if loss is None else push_pull(torch.as_tensor(loss).detach(), op=op, name=name)
+        if loss is None:
+            return None
+        name, group = self._strategy.options.name, self._strategy.options.group
+        return push_pull(torch.as_tensor(loss).detach(), op=op, name=name, group=group)
 
     def _step_those_landed(self, others: dict[str, Any]) -> Any:
         for flight in self.group.flights.values():

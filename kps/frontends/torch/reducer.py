@@ -34,10 +34,10 @@ from kps.frontends.torch.flight import Flight, gradient_of, put_gradient
 from kps.frontends.torch.reports import DENSE, Decision, Point, Report
 from kps.frontends.torch.watching import Use
 from kps.frontends.torch.weight import Weight, weight_of
-from kps.local import host
 from kps.ops.torch import backend
 from kps.ops.torch.gpu_check import check
 from kps.runtime import session
+from kps.runtime.groups import EVERYONE
 from kps.runtime.job import Job
 
 _TITLE = "the exchange of gradients at a backward pass, a read of grad or a step"
@@ -45,7 +45,7 @@ _PAUSED = (
     "The gradient of {} is clipped or otherwise changed under no_sync(), where it is only this "
     "worker's part.\n  Do that after the last backward pass, outside no_sync()."
 )
-_reducers: weakref.WeakKeyDictionary[Job, dict[str, "Reducer"]] = weakref.WeakKeyDictionary()
+_reducers: weakref.WeakKeyDictionary[Job, dict[object, "Reducer"]] = weakref.WeakKeyDictionary()
 
 
 class Group:
@@ -86,10 +86,11 @@ class Group:
     @property
     def reducer(self) -> "Reducer":
         assert self.options
-        job, name, known = session.current(), self.options.name, self._reducer
-        if not (known and known.job() is job and known.name == name):
+        job, known = session.current(), self._reducer
+        key = self.options.name, self.options.group
+        if not (known and known.job() is job and (known.name, known.among) == key):
             shared = _reducers.setdefault(job, {}) if self.watches else {}
-            self._reducer = known = shared[name] = shared.get(name) or Reducer(job, name)
+            self._reducer = known = shared[key] = shared.get(key) or Reducer(job, self.options)
             known.add(self)
         return known
 
@@ -266,13 +267,14 @@ class _Meeting:
 
 
 class Reducer:
-    """Holds the meetings of all groups whose exchanges have one name.
+    """Holds the meetings of all groups whose exchanges have one name and the same members.
 
     One backward pass may reach other optimizers on each worker, so they must meet together.
     """
 
-    def __init__(self, job: Job, name: str) -> None:
-        self.job, self.name, self._added = weakref.ref(job), name, 0
+    def __init__(self, job: Job, options: Options) -> None:
+        self.job, self._added = weakref.ref(job), 0
+        self.name, self.among = options.name, options.group
         self._groups: weakref.WeakValueDictionary[int, Group] = weakref.WeakValueDictionary()
         self._open: collections.deque[_Meeting] = collections.deque()
         self._end: weakref.ref[object] | None = None  # Alive during a pass.
@@ -362,7 +364,9 @@ class Reducer:
             wants_check,
         )
         engine, data = session.current().engine, [np.frombuffer(own := report.encoded(), "uint8")]
-        exchange = ArrayExchange(engine, Op.GATHER, data, title=_TITLE, name=self.name)
+        exchange = ArrayExchange(
+            engine, Op.GATHER, data, title=_TITLE, name=self.name, group=self.among.native
+        )
         self._open.append(_Meeting(exchange, own, point, groups, early))
         self.has_met = True
         for number, group in groups.items():
@@ -381,7 +385,7 @@ class Reducer:
         first_with = {data: rank for rank, data in reversed(parts.items())}
         # In Keras and in local mode, a worker that is absent does not count at all.
         is_plain = all(group.watches for group in meeting.groups.values())
-        has_zeros = len(parts) < job.size and is_plain and not self.name.startswith(host.NAME)
+        has_zeros = len(parts) < job.size and is_plain and self.among is EVERYONE
         try:
             different = tuple(sorted((rank, data) for data, rank in first_with.items()))
             decision = reports.decide(different, has_zeros)

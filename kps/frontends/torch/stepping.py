@@ -12,8 +12,8 @@ from kps.frontends.torch.reducer import Group, Reducer
 from kps.frontends.torch.reports import Point
 from kps.frontends.torch.variables import Variable
 from kps.frontends.torch.weight import known
-from kps.local import host
 from kps.runtime import session
+from kps.runtime.groups import EVERYONE, THIS_HOST
 
 _NOT_ELASTIC = (
     "A plain PyTorch loop cannot run under KPS_MIN_WORKERS: it would drop a lost worker's rows for "
@@ -57,7 +57,7 @@ def before_step(optimizer: Any, groups: Sequence[Group], leaves: Group | None = 
     for group in groups:
         by_reducer.setdefault(group.reducer, []).append(group)
     for reducer, own in by_reducer.items():
-        checks = not reducer.name.startswith(host.NAME)  # Local mode aligns its own weights.
+        checks = reducer.among is not THIS_HOST  # Local mode aligns its own weights.
         is_due = checks and any(group.steps_to_check <= 0 for group in own)
         with internals.as_plain_tensors():
             is_due = reducer.meet(Point.STEP, own, is_due).wants_check
@@ -68,7 +68,7 @@ def before_step(optimizer: Any, groups: Sequence[Group], leaves: Group | None = 
                 arrivals, group.arrivals = group.arrivals, None
                 order = None if arrivals is None else list(arrivals)
                 rates = [each.get("lr") or 0 for each in optimizer.param_groups]
-                drift.compare(group.variables, reducer.name, order, rates)
+                drift.compare(group.variables, reducer.name, order, rates, reducer.among)
                 group.steps_to_check = drift.PERIOD
             for weight in group.weights:
                 weight.release()
@@ -79,7 +79,7 @@ def after_step(optimizer: Any, groups: Sequence[Group]) -> None:
         for group in groups:
             group.stepped()
             group.steps_to_check -= 1
-        if not any(group.reducer.name.startswith(host.NAME) for group in groups):
+        if all(group.reducer.among is EVERYONE for group in groups):
             _note_step(optimizer, bool(groups))
 
 

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kps.collectives import objects, tensors
+from kps.collectives import groups, objects, tensors
 from kps.collectives.request import Tensor
 from kps.ops.torch import backend
 from kps.runtime import encoding, session
+from kps.runtime.groups import Group
 
 
 class Variable:
@@ -35,10 +36,12 @@ class _Placeholder(NamedTuple):
     shape: tuple[int, ...]
 
 
-def broadcast_variables(given: Any, root: int, name: str | None) -> None:
+def broadcast_variables(
+    given: Any, root: int, name: str | None, group: Group | None = None
+) -> None:
     """`given` is an optimizer, a module, a state dict, or tensors with or without names."""
     if isinstance(given, torch.optim.Optimizer):
-        return _broadcast_optimizer(given, root, name)
+        return _broadcast_optimizer(given, root, name, group)
     if isinstance(given, torch.nn.Module):
         given = given.state_dict()
     if isinstance(given, Mapping) and "param_groups" in given:
@@ -50,19 +53,23 @@ def broadcast_variables(given: Any, root: int, name: str | None) -> None:
     for label, value in named:
         if not _is_tensor(value):
             raise TypeError(f"broadcast_variables takes tensors, but {label} is a {type(value)}.")
-    tensors.broadcast_variables([Variable(v, label) for label, v in named], root, name=name)
+    tensors.broadcast_variables(
+        [Variable(v, label) for label, v in named], root, name=name, group=group
+    )
 
 
-def _broadcast_optimizer(optimizer: Any, root: int, name: str | None) -> None:
+def _broadcast_optimizer(
+    optimizer: Any, root: int, name: str | None, group: Group | None = None
+) -> None:
     """The others may have no state yet, as when only the root has loaded a checkpoint."""
-    root = objects.checked_root(root)
+    groups.checked(group).place_of(root)
     if session.current().alone:
         return
     is_root = session.rank() == root
     leaves, rebuild = backend.flatten(optimizer.state_dict() if is_root else None)
     held = [leaf for leaf in leaves if _is_tensor(leaf)]
     outline = rebuild([_outlined(leaf) for leaf in leaves])
-    outline = objects.broadcast_object(outline, root, name=name)
+    outline = objects.broadcast_object(outline, root, name=name, group=group)
 
     def filled(node: Any) -> Any:
         if isinstance(node, _Placeholder):
@@ -75,7 +82,7 @@ def _broadcast_optimizer(optimizer: Any, root: int, name: str | None) -> None:
     made: list[Tensor] = []
     state = None if is_root else filled(outline)
     variables = [Variable(each, "the optimizer's state") for each in (held if is_root else made)]
-    tensors.broadcast_variables(variables, root, name=name)
+    tensors.broadcast_variables(variables, root, name=name, group=group)
     if not is_root:
         optimizer.load_state_dict(state)
 

@@ -11,6 +11,7 @@ from kps.local import host
 from kps.local.rounds import Method, Rounds
 from kps.replica.interface import Variable
 from kps.runtime import session
+from kps.runtime.groups import THIS_HOST
 from kps.training.strategies.base import Update
 from kps.training.strategies.synchronous import Synchronous
 
@@ -26,10 +27,8 @@ class Local(Synchronous):
     method: Method
 
     def __init__(self, backend: Backend, method: Method, wants_overlap: bool) -> None:
-        name = f"{host.NAME} {method.options.name}".strip()
-        super().__init__(
-            backend, dataclasses.replace(method.options, name=name, codec=UNCOMPRESSED)
-        )
+        within = dataclasses.replace(method.options, group=THIS_HOST, codec=UNCOMPRESSED)
+        super().__init__(backend, within)
         self.method, self._wants_overlap = method, wants_overlap
         self._rounds: Rounds | None = None
         self._is_attended = False

@@ -5,12 +5,21 @@ from collections.abc import Sequence
 from kps.collectives import averaging
 from kps.collectives.gradients import Averaged, scaled
 from kps.collectives.request import Tensor
+from kps.errors import ConfigError
 from kps.replica.interface import Variable
-from kps.runtime import session
 from kps.training.strategies.base import Strategy, Update
+
+_OF_A_GROUP = (
+    "A kps callback keeps all workers' weights the same, but this optimizer averages over a "
+    "process set.\n  Leave the callback out, and call hvd.broadcast_variables with that set."
+)
 
 
 class Synchronous(Strategy):
+    def attend(self, attends: bool = True) -> None:
+        if attends and self.options.group.key:
+            raise ConfigError(_OF_A_GROUP)
+
     def apply(self, update: Update) -> None:
         if update.accumulation:
             averaged, done = update.accumulation.when_due(
@@ -33,7 +42,7 @@ class Synchronous(Strategy):
             means, done = averaging.run(backend, averaging.phases(backend, *sent, options, count))
         if not local or len(shared) == len(variables):
             return means, done
-        factor = options.scale / session.size() if local.divides else options.scale
+        factor = options.scale / len(options.group) if local.divides else options.scale
         own = {i: gradient for i, gradient in enumerate(gradients) if variables[i] in local}
         found = dict(
             zip([*shared, *own], means + scaled(backend, [*own.values()], factor), strict=True)

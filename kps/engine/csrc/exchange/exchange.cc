@@ -24,6 +24,18 @@ void require(bool holds, const char* otherwise) {
   if (!holds) throw Failure(KPS_CONFIG, otherwise);
 }
 
+Ranks group_of(const kps_request& request, const Plan& plan) {
+  if (request.group_size == KPS_THIS_HOST) return plan.workers_beside(plan.self);
+  Ranks group(request.group, request.group + request.group_size);
+  if (group.empty()) return group;
+  require(group[0] >= 0 && group.back() < plan.worker_count &&
+              std::adjacent_find(group.begin(), group.end(), std::greater_equal()) == group.end(),
+          "A group's ranks must be the job's, and must rise.");
+  require(plan.place_in(group, plan.self) >= 0, "This worker is no member of that group.");
+  require(request.op < KPS_UPDATE, "Asynchronous updates take no group.");
+  return group;
+}
+
 void check(const kps_request& request, int worker_count) {
   const int op = request.op, dtype = request.dtype;
   require(KPS_SUM <= op && op <= KPS_PULL && KPS_BYTES <= dtype && dtype <= KPS_INT64,
@@ -59,14 +71,20 @@ bool all_zero(const uint8_t* data, uint64_t size) {
 
 }  // namespace
 
-void Exchange::prepare(const kps_request& request, int worker_count) {
+void Exchange::prepare(const kps_request& request, const Plan& plan) {
+  const Ranks& ranks = plan.members_of(announce.key.group = group_of(request, plan));
+  const int worker_count = ranks.size();
   check(request, worker_count);
+  rank_ = plan.self;
+  place_ = plan.place_in(announce.key.group, rank_);
+  announce.timeout = request.timeout;
   announce.key.name = request.name;
   announce.title = request.title;
   announce.op = request.op;
   announce.dtype = request.dtype;
   announce.priority = request.priority;
-  announce.argument = request.argument;
+  const bool has_root = request.op == KPS_BROADCAST && request.argument >= 0;
+  announce.argument = has_root ? ranks[request.argument] : request.argument;
   announce.stream = request.stream;
   announce.codec = {request.codec, request.codec_parameter};
   if (request.op == KPS_ROWS) {
@@ -80,10 +98,12 @@ void Exchange::prepare(const kps_request& request, int worker_count) {
         changes_.append(tensor.input, tensor.bytes);
         continue;
       }
-      announce.tensors.push_back({form_of(tensor, gathers(request.op)), tensor.label});
+      const bool any_length = gathers(request.op) && !announce.is_even();
+      announce.tensors.push_back({form_of(tensor, any_length), tensor.label});
       input.append(tensor.input, tensor.bytes);
       if (tensor.dimensions > 0) announce.rows = tensor.shape[0];
       if (!gathers(request.op)) output.append(tensor.output, tensor.bytes);
+      if (announce.is_even()) output.append(tensor.output, tensor.bytes * worker_count);
     }
   }
   if (is_all_to_all(request.op)) prepare_splits(request, worker_count);
@@ -156,10 +176,10 @@ void Exchange::go_dense() {
   announce.key.name.append("\0dense", 6);  // No caller's name can hold a zero byte.
 }
 
-void Exchange::keep_input(int rank) {
-  if (gathers(announce.op)) output = Bytes::allocate(input.size());
-  output.copy_from(input);
-  members = {{rank, announce.bytes, announce.rows}};
+void Exchange::keep_input() {
+  if (gathers(announce.op) && !announce.is_even()) output = Bytes::allocate(input.size());
+  output.slice(0, input.size()).copy_from(input);
+  members = {{rank_, announce.bytes, announce.rows}};
   if (announce.op != KPS_ALLTOALLV) return;
   members.clear();
   for (int32_t rows : announce.splits) members.push_back({int(members.size()), 0, rows});
@@ -168,9 +188,9 @@ void Exchange::keep_input(int rank) {
 void Exchange::make_room(const Match& match, int rank) {
   uint64_t size = 0;
   for (const Part& part : match.parts) size += part.is_for(rank) ? part.range.size() : 0;
-  if (gathers(match.op)) output = Bytes::allocate_result(size);
+  if (gathers(match.op) && !announce.is_even()) output = Bytes::allocate_result(size);
   if (match.op == KPS_ALLTOALLV) {
-    for (Member& member : members) member.rows = member.splits.at(rank);
+    for (Member& member : members) member.rows = member.splits.at(place_);
   }
   if (match.zeros) dilution = double(members.size()) / (members.size() + match.zeros);
   if (match.ruling != kAnswered) return;
@@ -206,11 +226,14 @@ void Exchange::finish(int outcome, Failure failure) {
     reduce({announce.dtype, KPS_SUM, 1, {dilution}}, {output}, output);
   }
   std::unique_lock lock(mutex_);
-  // Workers compare this number to see who got furthest, so it leaves out what only some do.
-  if (outcome == KPS_DONE && !announce.is_poll() && announce.op != KPS_ASK) ++counters_->exchanges;
-  if (outcome == KPS_DONE && announce.op == KPS_BARRIER) ++counters_->rounds;
-  if (outcome == KPS_CANCELLED) ++counters_->cancelled;
-  if (outcome == KPS_DONE && begins_step(announce)) ++counters_->steps;
+  // Workers compare these numbers to see who got furthest, so they leave out what only some do.
+  if (const bool is_of_all = announce.key.group.empty(); is_of_all && outcome == KPS_DONE) {
+    counters_->exchanges += !announce.is_poll() && announce.op != KPS_ASK;
+    counters_->rounds += announce.op == KPS_BARRIER;
+    counters_->steps += begins_step(announce);
+  } else if (is_of_all && outcome == KPS_CANCELLED) {
+    ++counters_->cancelled;
+  }
   if (callback_) count_wait(awaited_since_);
   outcome_ = outcome;
   failure_ = std::move(failure);

@@ -22,14 +22,14 @@ class Exchange {
       : counters_(std::move(counters)) {}
 
   // Throws if the request cannot run.
-  void prepare(const kps_request& request, int worker_count);
+  void prepare(const kps_request& request, const Plan& plan);
   // Once the input is in host memory: finds out whether the codec can carry it, and copies it if
   // results could arrive over parts that are still to be sent.
   void inspect_input();
   // Has an asynchronous update send its changes, and not its weights.
   void go_alone(int64_t update);
   void go_dense();
-  void keep_input(int rank);                     // The result of a cancelled exchange.
+  void keep_input();                             // The result of a cancelled exchange.
   void make_room(const Match& match, int rank);  // For the result, and takes any that came along.
   // The mean of KPS_ROWS, as indices and as values.
   std::pair<Bytes, Bytes> mean_rows();
@@ -56,6 +56,7 @@ class Exchange {
   void count_wait(double since);
 
   const std::shared_ptr<Counters> counters_;
+  int rank_ = 0, place_ = 0;  // This worker's, in the job and in the group.
   Bytes changes_;
   Table table_;
   std::optional<std::pair<Bytes, Bytes>> mean_rows_;

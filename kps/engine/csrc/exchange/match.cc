@@ -16,6 +16,7 @@ constexpr uint64_t kLeastForThread = 512 << 10, kLeastShareForThread = 64 << 10;
 Verdict verdict_of(const Plan& plan, uint64_t id, const Offer& first) {
   Verdict verdict;
   verdict.id = id;
+  verdict.key.group = first.group;
   verdict.op = first.op;
   verdict.dtype = first.dtype;
   verdict.priority = first.priority;
@@ -26,10 +27,11 @@ Verdict verdict_of(const Plan& plan, uint64_t id, const Offer& first) {
   verdict.nonce = first.nonce;
   verdict.codec = first.codec;
   verdict.title = first.title;
-  verdict.members.resize(plan.count_of(first.parties));
+  const Ranks& ranks = plan.members_of(first.among());
+  verdict.members.resize(ranks.size());
   for (size_t i = 0; i < verdict.members.size(); ++i) {
     Member& member = verdict.members[i];
-    member.rank = first.parties.empty() ? i : first.parties[i];
+    member.rank = ranks[i];
     member.bytes = first.total;
     if (first.sizes.empty()) continue;
     const Size& size = first.sizes.at(first.sizes.size() > 1 ? i : 0);
@@ -77,7 +79,8 @@ std::vector<Part> all_to_all(const std::vector<Member>& members, uint64_t most_s
       const int source = (target + turn) % count, slice = turn / count;
       const uint64_t size = starts[source + 1] - starts[source];
       const uint64_t begin = size * slice / slices, end = size * (slice + 1) / slices;
-      add(parts, source, target, end - begin, sent[source], starts[source] + begin);
+      add(parts, members[source].rank, members[target].rank, end - begin, sent[source],
+          starts[source] + begin);
       sent[source] += end - begin;
     }
   }
@@ -92,7 +95,7 @@ std::vector<Part> parts_of(const Plan& plan, const Verdict& verdict) {
   const std::vector<Member>& members = verdict.members;
   if (verdict.total == 0 || verdict.ruling == kCancelled) return {};
   if (is_all_to_all(verdict.op))
-    return all_to_all(members, plan.worker_hosts > 1 ? kMostSlices : 1);
+    return all_to_all(members, plan.hosts_of(verdict.key.group) > 1 ? kMostSlices : 1);
   if (!gathers(verdict.op) && !verdict.scatters) {
     return {{verdict.op == KPS_BROADCAST ? verdict.root : -1, -1, {0, verdict.total}, 0, 0}};
   }
@@ -100,7 +103,7 @@ std::vector<Part> parts_of(const Plan& plan, const Verdict& verdict) {
   for (const Member& member : members) {
     const uint64_t begin = parts.empty() ? 0 : parts.back().range.end;
     if (verdict.scatters) {
-      const uint64_t rows = (member.rows + members.size() - 1 - member.rank) / members.size();
+      const uint64_t rows = (member.rows + (&members.back() - &member)) / members.size();
       add(parts, -1, member.rank, rows * row_bytes(member), begin, begin);
     } else {
       add(parts, member.rank, -1, member.bytes, 0, begin);
@@ -131,24 +134,24 @@ Match::Match(const Plan& plan, Verdict verdict) : Verdict(std::move(verdict)) {
   for (size_t i = 0; i < members.size(); ++i) {
     by_host[plan.tasks.at(members[i].rank).host].push_back(i);
   }
-  for (const auto& [host, places] : by_host) {
-    Group& group = groups.emplace_back();
-    group.host = host;
+  for (const auto& [number, places] : by_host) {
+    Host& host = hosts.emplace_back();
+    host.number = number;
     std::vector<Member> here;
     double sum = 0;
     for (size_t i : places) {
       here.push_back(members[i]);
-      group.ranks.push_back(members[i].rank);
-      group.weight += members[i].weight;
+      host.ranks.push_back(members[i].rank);
+      host.weight += members[i].weight;
       sum += overall[i];
     }
-    group.factors = factors_of(here);
+    host.factors = factors_of(here);
     if (by_host.size() == 1) break;
-    group.factor = sum / here.size();
+    host.factor = sum / here.size();
     for (size_t i = 0; i < here.size(); ++i) {
       if (!std::isinf(here[i].count)) continue;
-      group.factors[i] = 1;
-      group.factor = members.size();
+      host.factors[i] = 1;
+      host.factor = members.size();
     }
   }
 }
@@ -168,19 +171,21 @@ Match::Match(const Plan& plan, uint64_t id, const Offer& own)
 // What is kept for a stream stays on its threads.
 void Match::lay_out(const Plan& plan) {
   parts = parts_of(plan, *this);
-  const uint64_t least = std::max(kLeastForThread, kLeastShareForThread * plan.servers.size());
+  shares = plan.shares_of(key.group);
+  const uint64_t least = std::max(kLeastForThread, kLeastShareForThread * shares->servers.size());
   if (total >= least) {
     threads = std::min<uint64_t>(plan.threads, total / least);
     first_thread_ = (stream != 0 ? stream : nonce) % plan.threads;
   }
-  const int hosts = is_all_to_all(op) ? 2 * plan.worker_hosts : 1;  // A chunk keeps only two busy.
-  window = {window.stripe * hosts / threads, window.ahead * hosts / threads};
+  // A chunk of an all-to-all keeps only two hosts busy.
+  const int factor = is_all_to_all(op) ? 2 * plan.hosts_of(key.group) : 1;
+  window = {window.stripe * factor / threads, window.ahead * factor / threads};
 }
 
 // A codec's blocks begin where the whole share does, so its bits do not depend on the threads.
 Range Match::share_of(const Plan& plan, int server) const {
   if (sole_server >= 0) return {0, server == sole_server ? total : 0};
-  const Range whole = plan.range_of(server, total);
+  const Range whole = shares->range_of(server, total);
   const auto cut = [&](int place) {
     const uint64_t blocks = whole.size() * place / threads / kCodecBlockBytes;
     return place >= threads ? whole.end : whole.begin + blocks * kCodecBlockBytes;
@@ -189,15 +194,15 @@ Range Match::share_of(const Plan& plan, int server) const {
   return {cut(place), cut(place + 1)};
 }
 
-bool Match::concerns(const Group& group, Range share, uint64_t offset) const {
+bool Match::concerns(const Host& host, Range share, uint64_t offset) const {
   const Part& part = part_at(offset);
   const auto concerns = [&](int rank) { return part.concerns(rank, share); };
-  return std::any_of(group.ranks.begin(), group.ranks.end(), concerns);
+  return std::any_of(host.ranks.begin(), host.ranks.end(), concerns);
 }
 
-const Match::Group* Match::group_on(int host) const {
-  for (const Group& group : groups) {
-    if (group.host == host) return &group;
+const Match::Host* Match::host_at(int number) const {
+  for (const Host& host : hosts) {
+    if (host.number == number) return &host;
   }
   return nullptr;
 }
@@ -215,14 +220,14 @@ bool Match::is_for_host(const Plan& plan, int host, uint64_t offset) const {
 }
 
 // A host sends a mean of 16-bit floats where their sum might overflow, and the server weighs it.
-Reduction Match::within(const Group& group) const {
-  const bool divides = op == KPS_MEAN && (groups.size() == 1 || is_half(dtype));
-  return {dtype, op, divides ? int(group.ranks.size()) : 1, group.factors};
+Reduction Match::within(const Host& host) const {
+  const bool divides = op == KPS_MEAN && (hosts.size() == 1 || is_half(dtype));
+  return {dtype, op, divides ? int(host.ranks.size()) : 1, host.factors};
 }
 
 int Match::weight() const {
   int sum = 0;
-  for (const Group& group : groups) sum += group.weight;
+  for (const Host& host : hosts) sum += host.weight;
   return sum;
 }
 
@@ -230,8 +235,8 @@ Reduction Match::across_hosts() const {
   Reduction how{dtype, op};
   if (op != KPS_MEAN) return how;
   how.divisor = weight();
-  for (const Group& group : groups) {
-    how.weights.push_back(group.factor * (is_half(dtype) ? group.weight : 1));
+  for (const Host& host : hosts) {
+    how.weights.push_back(host.factor * (is_half(dtype) ? host.weight : 1));
   }
   return how;
 }

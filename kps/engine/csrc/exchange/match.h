@@ -45,8 +45,9 @@ std::vector<Part> parts_of(const Plan& plan, const Verdict& verdict);
 // A verdict, or offers that agree, with what follows: who sends which bytes, and how they combine.
 // Sums run in rank order within each host, and then in the order of the hosts.
 struct Match : Verdict {
-  struct Group {
-    int host;
+  // The members that share one.
+  struct Host {
+    int number;
     std::vector<int> ranks;
     // A relay knows only its own host's counts. So it weighs the members against each other,
     std::vector<double> factors;
@@ -57,7 +58,7 @@ struct Match : Verdict {
   Match(const Plan& plan, Verdict verdict);
   // `by_host` has the offers whose counts are known here.
   Match(const Plan& plan, uint64_t id, const std::map<int, Offer>& by_host);
-  // As much as a worker needs to know of its own offer, which is no groups.
+  // As much as a worker needs to know of its own offer, which is no hosts.
   Match(const Plan& plan, uint64_t id, const Offer& own);
 
   // The bytes that one server sums on the plan's thread.
@@ -65,10 +66,10 @@ struct Match : Verdict {
   bool runs_on(const Plan& plan, int thread) const { return place_of(plan, thread) < threads; }
   // Whether the plan's thread has the end of each share, and so always has some bytes.
   bool ends_on(const Plan& plan) const { return place_of(plan, plan.thread) == threads - 1; }
-  const Group* group_on(int host) const;
+  const Host* host_at(int host) const;
   const Part& part_at(uint64_t offset) const;
   bool is_for_host(const Plan& plan, int host, uint64_t offset) const;
-  bool concerns(const Group& group, Range share, uint64_t offset) const;
+  bool concerns(const Host& host, Range share, uint64_t offset) const;
   // How many of those bytes lie in parts for which `holds`.
   template <typename Condition>
   uint64_t bytes_where(Range range, Condition holds) const {
@@ -82,7 +83,7 @@ struct Match : Verdict {
   }
 
   // Neither step is needed where it has a single input.
-  Reduction within(const Group& group) const;
+  Reduction within(const Host& host) const;
   Reduction across_hosts() const;
 
   // For a codec. `own` tells apart those that encode one chunk.
@@ -90,7 +91,8 @@ struct Match : Verdict {
   int weight() const;
 
   std::vector<Part> parts;
-  std::vector<Group> groups;
+  std::shared_ptr<const Shares> shares;
+  std::vector<Host> hosts;
   int sole_server = -1;      // If not negative, it sums all.
   bool is_for_each = false;  // As in Offer.
   int threads = 1;           // How many data threads have a part of it.

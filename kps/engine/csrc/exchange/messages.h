@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "kernels/codec.h"
+#include "transport/plan.h"
 
 namespace kps {
 
@@ -16,13 +17,15 @@ struct Key {
   uint32_t round = 0;
   std::string name;
   uint64_t count = 0;
+  Ranks group = {};
 
   bool operator<(const Key& other) const {
-    return std::tie(round, name, count) < std::tie(other.round, other.name, other.count);
+    return std::tie(round, name, count, group) <
+           std::tie(other.round, other.name, other.count, other.group);
   }
   template <class Io>
   void fields(Io& io) {
-    io(round, name, count);
+    io(round, name, count, group);
   }
 };
 
@@ -69,28 +72,32 @@ struct Announce {
   uint8_t has_data = 0;         // A small exchange brings its data along.
   std::string data;
   uint8_t on_device = 0;
-  std::vector<int32_t> parties;  // If not empty, just these take part, and `key` is given.
-  int32_t weight = 1;            // How many workers its data stands for.
-  double count = 1;              // As in kps_start_weighted.
+  Ranks parties;  // Only in a part of a GPU's exchange: just these take part, and `key` is given.
+  int32_t weight = 1;  // How many workers its data stands for.
+  double count = 1;    // As in kps_start_weighted.
   int64_t stream = 0;
   Codec codec;
   uint8_t encodable = 0;  // Whether the codec may be used on this worker's data.
   int64_t update = 0;     // If not 0, it runs alone, and this counts its stream's updates.
   uint64_t digest = 0;    // If not 0, it is on offer to the servers, with this digest.
+  double timeout = 0;     // As in kps_request.
 
   template <class Io>
   void fields(Io& io) {
     io(key, title, op, dtype, priority, argument, tensors, bytes, rows, splits, dense_bytes, window,
-       has_data, data, on_device, parties, weight, count, stream, codec, encodable, update, digest);
+       has_data, data, on_device, parties, weight, count, stream, codec, encodable, update, digest,
+       timeout);
   }
+  const Ranks& among() const { return parties.empty() ? key.group : parties; }
+  bool is_even() const { return op == KPS_GATHER && argument == KPS_EVEN; }
   bool is_poll() const { return op == KPS_GATHER && argument == KPS_POLL; }
   bool is_last_words() const { return is_poll() && key.name.rfind(KPS_LAST_WORDS, 0) == 0; }
   bool scatters() const { return op <= KPS_MAX && argument == KPS_SCATTER; }
   bool has_a_part_for_each() const {
-    return op == KPS_ALLTOALL || op == KPS_ALLTOALLV || scatters();
+    return op == KPS_ALLTOALL || op == KPS_ALLTOALLV || scatters() || is_even();
   }
   // Whether the workers may give different numbers of rows, and all get to know them.
-  bool has_own_size() const { return (op == KPS_GATHER && !is_poll()) || op == KPS_ALLTOALLV; }
+  bool has_own_size() const { return (op == KPS_GATHER && argument == 0) || op == KPS_ALLTOALLV; }
   bool is_small(int workers) const { return bytes * workers <= kSmallExchange; }
 };
 
@@ -135,29 +142,45 @@ struct Offer {
 
   int32_t sole_server = -1;
   uint8_t is_for_each = 0;  // Every worker gets all offers, with their data, and sums them itself.
-  std::vector<int32_t> parties;  // Empty for all workers.
-  std::vector<Size> sizes;       // Each member's, or one for all. Empty if none are needed.
-  std::vector<Voice> voices;     // Those of the workers, in rank order.
-  std::string data;              // A worker's, if it is small.
-  uint64_t unasked = 0;          // How much of the server's share a host sends without a grant.
+  Ranks group, parties;     // As in Key and Announce.
+  std::vector<Size> sizes;  // Each member's, or one for all. Empty if none are needed.
+  std::vector<Voice> voices;  // Those of the workers, in rank order.
+  std::string data;           // A worker's, if it is small.
+  uint64_t unasked = 0;       // How much of the server's share a host sends without a grant.
+  double timeout = 0;
 
+  const Ranks& among() const { return parties.empty() ? group : parties; }
   template <class Io>
   void fields(Io& io) {
     io(digest, op, dtype, priority, root, scatters, total, stream, nonce, codec, window, title,
-       sole_server, is_for_each, parties, sizes, voices, data, unasked);
+       sole_server, is_for_each, group, parties, sizes, voices, data, unasked, timeout);
   }
 };
 
-// The negotiator's ids count from 1. That of an offer is a hash of its key, with this bit set.
-constexpr uint64_t kOffered = uint64_t{1} << 63;
+// The id of an offer is a hash of its key, with the first of these bits set. That of a verdict is
+// its negotiator's rank, and below that a count from 1.
+constexpr uint64_t kOffered = uint64_t{1} << 63, kOnHost = uint64_t{1} << 62;
+constexpr int kCountBits = 42;
+
+// The payload of kDispute and kRecall.
+struct Recall {
+  Ranks group;
+  uint64_t id = 0;  // Of one offer, or 0 for all of the group's.
+
+  template <class Io>
+  void fields(Io& io) {
+    io(group, id);
+  }
+};
 
 // How far a worker has come in a round. It goes ahead of a barrier, a poll and a farewell.
 struct Progress {
+  Ranks group;
   std::vector<Key> next;  // For each name under which it has made offers.
 
   template <class Io>
   void fields(Io& io) {
-    io(next);
+    io(group, next);
   }
 };
 

@@ -18,7 +18,7 @@ uint64_t aligned(uint64_t chunk) {
 }
 
 bool stays_on_host(const Plan& plan, const Match& match, int server) {
-  return match.groups.size() == 1 && plan.same_host(server, match.members[0].rank);
+  return match.hosts.size() == 1 && plan.same_host(server, match.members[0].rank);
 }
 
 }  // namespace
@@ -42,15 +42,15 @@ Window Pace::window(double round_trip) const {
 uint64_t chunk_size(const Plan& plan, const Match& match, int server) {
   if (match.sole_server >= 0) return kMaxChunk;
   if (stays_on_host(plan, match, server)) return 256 << 10;  // A window stays in the cache.
-  const uint64_t size = plan.tasks[server].share * match.window.stripe;
+  const uint64_t size = match.shares->of(server) * match.window.stripe;
   if (!match.codec) return aligned(size);
   const uint64_t blocks = size / match.codec.encoded_size(kCodecBlockBytes);
   return std::clamp(blocks * kCodecBlockBytes, kCodecBlockBytes, kMaxChunk);
 }
 
-uint64_t unasked_chunk_size(const Plan& plan, const Match& match, int server, uint64_t done) {
+uint64_t unasked_chunk_size(const Match& match, int server, uint64_t done) {
   if (match.sole_server >= 0 || match.total <= kFirstStripe) return kMaxChunk;
-  const uint64_t least = plan.tasks[server].share * 2 * kLeastStripe;
+  const uint64_t least = match.shares->of(server) * 2 * kLeastStripe;
   if (!match.codec) return aligned(std::max(least, done / 4));
   const uint64_t blocks =
       std::max(least / match.codec.encoded_size(kCodecBlockBytes), done / 4 / kCodecBlockBytes);
@@ -60,7 +60,7 @@ uint64_t unasked_chunk_size(const Plan& plan, const Match& match, int server, ui
 // A server asks for more than the usual size only where it expects zeros.
 uint64_t Load::weight_of(const Match& match, const Header& chunk) const {
   const uint64_t done = chunk.offset - match.share_of(plan_, server_).begin;
-  const bool may_be_unasked = chunk.length == unasked_chunk_size(plan_, match, server_, done);
+  const bool may_be_unasked = chunk.length == unasked_chunk_size(match, server_, done);
   const uint64_t most = may_be_unasked ? kMaxChunk : chunk_size(plan_, match, server_);
   return match.codec.encoded_size(std::min<uint64_t>(chunk.length, most));
 }
@@ -80,14 +80,14 @@ void Load::remove(const Match& match, const Header& chunk) {
 // Grants would cost it a second round trip, and so hide the rate that could spare them.
 bool Load::has_room_for_all(const Match& match) const {
   const uint64_t share = match.codec.encoded_size(match.share_of(plan_, server_).size());
-  return bytes_ + share <= kBurstWindows * plan_.tasks[server_].share * match.window.ahead;
+  return bytes_ + share <= kBurstWindows * match.shares->of(server_) * match.window.ahead;
 }
 
 bool Load::fills_window(const Match& match) const {
   if (chunks_ == 0) return false;
   if (stays_on_host(plan_, match, server_)) return chunks_ >= kWindow;
   const uint64_t chunk = match.codec.encoded_size(chunk_size(plan_, match, server_));
-  const uint64_t room = (kWindow - 1) * chunk + plan_.tasks[server_].share * match.window.ahead;
+  const uint64_t room = (kWindow - 1) * chunk + match.shares->of(server_) * match.window.ahead;
   return is_at_most() || bytes_ > room;
 }
 

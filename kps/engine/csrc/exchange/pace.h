@@ -25,7 +25,7 @@ class Pace {
 uint64_t chunk_size(const Plan& plan, const Match& match, int server);
 // Hosts cut what they send unasked alike, whatever their windows: `done` bytes of the share precede
 // the chunk. The first are small, so that results begin to flow soon.
-uint64_t unasked_chunk_size(const Plan& plan, const Match& match, int server, uint64_t done);
+uint64_t unasked_chunk_size(const Match& match, int server, uint64_t done);
 
 // The chunks that are under way for one server.
 class Load {

@@ -19,7 +19,7 @@ class Flow {
   Flow(const Plan& plan, Transport& transport, BlockPool& pool,
        std::function<void(uint64_t)> on_done);
 
-  Window window() const { return pace_.window(transport_.round_trip()); }
+  Window window() const { return wide_.pace.window(transport_.round_trip()); }
   Timeline& timeline() { return timeline_; }
 
   // An exchange begins in one of two ways. A task that is no member has no `own` tensors.
@@ -30,25 +30,41 @@ class Flow {
 
   Bytes landing(const Header& header);
   void on_frame(int peer, const Header& header, Bytes payload);
-  void grant() { server_.grant(); }
-  bool can_grant() const { return server_.can_grant(); }
-  bool idle() const { return worker_.idle() && relay_.idle() && server_.idle(); }
+  void grant() { on_host_.server.grant(), wide_.server.grant(); }
+  bool can_grant() const { return on_host_.server.can_grant() || wide_.server.can_grant(); }
+  bool idle() const { return on_host_.idle() && wide_.idle(); }
   // Throws if an exchange has stood still for too long.
   void tick();
   void note_progress() { progressed_ = running_time(); }
 
  private:
+  // Groups within a host have a route of their own, so that they never queue behind a slow link,
+  // and their speed is not taken for that link's.
+  struct Route {
+    Route(const Plan& plan, Transport& transport, BlockPool& pool, Timeline& timeline,
+          std::function<void(uint64_t)> on_done)
+        : worker(plan, transport, timeline, pace, std::move(on_done)),
+          relay(plan, transport, worker, pool),
+          server(plan, transport, pool, timeline) {}
+
+    bool is_passing_data() const { return !relay.idle() || !server.idle(); }
+    bool idle() const { return worker.idle() && !is_passing_data(); }
+
+    Pace pace;
+    Worker worker;
+    Relay relay;
+    Server server;
+  };
+
+  Route& route_of(uint64_t id) { return id & kOnHost ? on_host_ : wide_; }
   // Sends them what `make` gives, and returns whether this task is one too.
   bool to_other_relays(const Match& match, Type type, const std::function<Bytes()>& make);
 
   const Plan& plan_;
   Transport& transport_;
   Timeline timeline_;
-  Pace pace_;
-  Worker worker_;
-  Relay relay_;
-  Server server_;
-  uint64_t last_id_ = 0;
+  Route wide_, on_host_;
+  std::map<uint64_t, uint64_t> last_ids_;              // By the bits above their count.
   std::vector<std::tuple<int, Header, Bytes>> early_;  // Requests that overtook their verdict.
   double progressed_ = running_time();
 };

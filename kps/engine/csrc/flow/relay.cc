@@ -9,22 +9,23 @@ namespace kps {
 
 void Relay::on_match(const std::shared_ptr<const Match>& match) {
   const int host = plan_.tasks[plan_.self].host;
-  Job job{match, match->group_on(host), {}};
+  Job job{match, match->host_at(host), {}};
   job.is_matched = !(match->id & kOffered);
-  for (int server : plan_.servers) {
-    if (!job.group || plan_.relay_for(server, host) != plan_.self) continue;
+  for (int server : match->shares->servers) {
+    if (!job.here || plan_.relay_for(server, host) != plan_.self) continue;
     const Range share = match->share_of(plan_, server);
     if (share.size() == 0) continue;
     job.servers.push_back(server);
     job.bytes_left += match->bytes_where(share, [&](const Part& part) {
-      return match->concerns(*job.group, share, part.range.begin);
+      return match->concerns(*job.here, share, part.range.begin);
     });
   }
   if (job.bytes_left > 0) jobs_[match->id] = std::move(job);
 }
 
 void Relay::on_offer(int rank, uint64_t id, Offer offer) {
-  const int host = plan_.tasks[plan_.self].host, expected = plan_.count_on(host, offer.parties);
+  const int host = plan_.tasks[plan_.self].host, expected = plan_.count_on(host, offer.among());
+  longest_timeout_ = std::max(longest_timeout_, offer.timeout);
   Offers::Set all = offers_.add(id, rank, std::move(offer), expected);
   if (all.empty()) return;
   if (all.begin()->second.is_for_each) return sum_for_self(id, all);
@@ -67,7 +68,7 @@ void Relay::offer_to(int server, const Match& match, Offer offer) {
   Header header = Header().as(Type::kHostOffer);
   header.exchange = match.id;
   const Range share = match.share_of(plan_, server);
-  const Match::Group& group = *match.group_on(plan_.tasks[plan_.self].host);
+  const Match::Host& here = *match.host_at(plan_.tasks[plan_.self].host);
   std::vector<Header> chunks;
   Load load = loads_[server];
   const bool is_far = !plan_.same_host(server, plan_.self), all_fits = load.has_room_for_all(match);
@@ -77,10 +78,9 @@ void Relay::offer_to(int server, const Match& match, Offer offer) {
     chunk.lane = chunks.size() % plan_.lanes;
     chunk.offset = share.begin + offer.unasked;
     const uint64_t end = std::min(share.end, match.part_at(chunk.offset).range.end);
-    chunk.length =
-        std::min(unasked_chunk_size(plan_, match, server, offer.unasked), end - chunk.offset);
+    chunk.length = std::min(unasked_chunk_size(match, server, offer.unasked), end - chunk.offset);
     offer.unasked += chunk.length;
-    if (match.concerns(group, share, chunk.offset)) {
+    if (match.concerns(here, share, chunk.offset)) {
       load.add(match, chunks.emplace_back(chunk));
     } else {
       load.pass_over(match, chunk);
@@ -120,7 +120,7 @@ void Relay::on_grant(int server, const Header& header) {
   const Part& part = job.match->part_at(header.offset);
   const Range share = job.match->share_of(plan_, server);
   Chunk& chunk = chunks_[{header.exchange, header.offset}] = {server, header, &job, {}};
-  std::copy_if(job.group->ranks.begin(), job.group->ranks.end(), std::back_inserter(chunk.ranks),
+  std::copy_if(job.here->ranks.begin(), job.here->ranks.end(), std::back_inserter(chunk.ranks),
                [&](int rank) { return part.concerns(rank, share); });
   loads_[server].add(*job.match, header);
   for (int rank : chunk.ranks) {
@@ -157,7 +157,7 @@ void Relay::push(Chunk& chunk) {
   Bytes data;
   if (chunk.inputs.size() > 1) {
     if (chunk.slot.size() == 0) chunk.slot = pool_.take(chunk.header.length);
-    reduce(match.within(*chunk.job->group), chunk.inputs, chunk.slot);
+    reduce(match.within(*chunk.job->here), chunk.inputs, chunk.slot);
     data = chunk.slot;
   } else if (chunk.inputs.size() == 1) {
     data = chunk.inputs[0];
@@ -183,7 +183,7 @@ Bytes Relay::encoded(Chunk& chunk, const Bytes& sum) {
     chunk.residuals.assign(residuals, residuals + chunk.header.length / sizeof(float));
   }
   const Bytes result = pool_.take(match.codec.encoded_size(chunk.header.length));
-  match.codec.encode(sum, (residuals ? job.group->factor : 1) / job.group->weight, residuals,
+  match.codec.encode(sum, (residuals ? job.here->factor : 1) / job.here->weight, residuals,
                      match.seed(chunk.header.offset, plan_.self), result.data());
   return result;
 }
@@ -212,7 +212,7 @@ void Relay::on_result(const Header& header, const Bytes& result) {
   chunk.header.packed = header.packed;
   const Match& match = *chunk.job->match;
   const Part& part = match.part_at(header.offset);
-  const bool is_wanted = match.is_for_host(plan_, chunk.job->group->host, header.offset);
+  const bool is_wanted = match.is_for_host(plan_, chunk.job->here->number, header.offset);
   const Bytes landed = is_wanted ? place_of_result(chunk) : Bytes();
   if (match.codec) {
     match.codec.decode(result.data(), match.op == KPS_SUM ? match.weight() : 1, false,

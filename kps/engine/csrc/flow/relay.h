@@ -39,11 +39,12 @@ class Relay {
   void on_taken(const Header& header);
 
   bool idle() const { return jobs_.empty(); }
+  double longest_timeout() const { return longest_timeout_; }  // Of any offer so far.
 
  private:
   struct Job {
     std::shared_ptr<const Match> match;
-    const Match::Group* group;
+    const Match::Host* here;
     std::vector<int> servers;
     uint64_t bytes_left = 0;
     Offers::Set offers = {};  // They may hold the data.
@@ -77,6 +78,7 @@ class Relay {
   Residuals residuals_;
   Offers offers_;
   std::vector<Load> loads_;  // By server.
+  double longest_timeout_ = 0;
   std::map<uint64_t, Job> jobs_;
   std::map<std::pair<uint64_t, uint64_t>, Chunk> chunks_;
 };

@@ -21,7 +21,7 @@ void Server::on_match(const std::shared_ptr<const Match>& match, const Offers::S
   if (share.size() == 0) return;
   Job job{match, share, {}};
   for (const auto& [host, offer] : offers) job.unasked[host] = share.begin + offer.unasked;
-  if (!is_all_to_all(match->op) || match->groups.size() == 1) {
+  if (!is_all_to_all(match->op) || match->hosts.size() == 1) {
     if (match->weights_use == kUpdate) job.source = match->members[0].rank;
     jobs_[{match->priority, ++job_count_}] = std::move(job);
     return;
@@ -43,7 +43,7 @@ void Server::skip_others(Job& job) {
 }
 
 void Server::on_offer(int relay, uint64_t id, Offer offer) {
-  const int expected = plan_.hosts_of(offer.parties);
+  const int expected = plan_.hosts_of(offer.among());
   const Offers::Set all = offers_.add(id, plan_.tasks[relay].host, std::move(offer), expected);
   if (!all.empty()) on_match(std::make_shared<const Match>(plan_, id, all), all);
 }
@@ -93,7 +93,7 @@ Header Server::next_chunk(const Job& job) const {
   const auto comes_unasked = [&](const auto& host) { return header.offset < host.second; };
   const uint64_t done = header.offset - match.share_of(plan_, plan_.self).begin;
   const uint64_t size = std::any_of(job.unasked.begin(), job.unasked.end(), comes_unasked)
-                            ? unasked_chunk_size(plan_, match, plan_.self, done)
+                            ? unasked_chunk_size(match, plan_.self, done)
                             : stretched(chunk_size(plan_, match, plan_.self), *job.density);
   const uint64_t end = std::min(job.left.end, match.part_at(header.offset).range.end);
   header.length = std::min(size, end - header.offset);
@@ -118,11 +118,11 @@ void Server::grant() {
 
     std::vector<int> relays;
     const Range share = job.match->share_of(plan_, plan_.self);
-    for (const Match::Group& group : job.match->groups) {
-      if (!job.match->concerns(group, share, header.offset)) continue;
+    for (const Match::Host& host : job.match->hosts) {
+      if (!job.match->concerns(host, share, header.offset)) continue;
       ++chunk.hosts;
-      if (header.offset < job.unasked[group.host]) continue;
-      relays.push_back(plan_.relay_for(plan_.self, group.host));
+      if (header.offset < job.unasked[host.number]) continue;
+      relays.push_back(plan_.relay_for(plan_.self, host.number));
     }
     if (last) jobs_.erase(next);
     if (relays.empty()) sum_if_whole(place);
@@ -209,19 +209,19 @@ Bytes Server::combine_encoded(const Chunk& chunk) {
   if (match.codec.is_linear()) {
     std::vector<Bytes> inputs;
     Reduction how{KPS_FLOAT32, KPS_SUM, match.weight()};
-    for (const Match::Group& group : match.groups) {
-      inputs.push_back(chunk.by_host.at(group.host));
-      how.weights.push_back(group.weight * group.factor);
+    for (const Match::Host& host : match.hosts) {
+      inputs.push_back(chunk.by_host.at(host.number));
+      how.weights.push_back(host.weight * host.factor);
     }
     reduce(how, inputs, result);
     return result;
   }
   const Bytes sum = pool_.take(header.length);
   const Seed seed = match.seed(header.offset, plan_.task_count());
-  for (const Match::Group& group : match.groups) {
-    const double factor = match.codec.has_feedback() ? 1 : group.factor;
-    match.codec.decode(chunk.by_host.at(group.host).data(), group.weight * factor,
-                       &group != &match.groups[0], seed, sum);
+  for (const Match::Host& host : match.hosts) {
+    const double factor = match.codec.has_feedback() ? 1 : host.factor;
+    match.codec.decode(chunk.by_host.at(host.number).data(), host.weight * factor,
+                       &host != &match.hosts[0], seed, sum);
   }
   match.codec.encode(sum, 1.0f / match.weight(), residuals_.of(match, plan_.self, header), seed,
                      result.data());

@@ -22,7 +22,7 @@ float* Residuals::of(const Match& match, int server, const Header& chunk) {
   kept.used = shares_ += chunk.offset == share.begin;
   if (kept.values.size() != share.size() / sizeof(float)) {
     kept.values.assign(share.size() / sizeof(float), 0);
-    const uint64_t most = kMostIdleExchanges * plan_.servers.size();
+    const uint64_t most = kMostIdleExchanges * plan_.shares->servers.size();
     erase_where(kept_, [&](const Kept& other) { return other.used + most < shares_; });
   }
   return kept.values.data() + (chunk.offset - share.begin) / sizeof(float);

@@ -9,7 +9,7 @@ namespace kps {
 
 void Worker::run(const std::shared_ptr<const Match>& match, Tensors tensors) {
   uint64_t bytes = 0;
-  for (int server : plan_.servers) {
+  for (int server : match->shares->servers) {
     const Range share = match->share_of(plan_, server);
     bytes += match->bytes_where(share,
                                 [&](const Part& part) { return part.concerns(plan_.self, share); });
@@ -56,12 +56,14 @@ void Worker::measure(const Running& own, const Header& chunk, double time) {
   const double seconds = time - std::max(own.since, std::exchange(counted_until_, time));
   uint64_t length = chunk.length / (1 + match.scatters);
   if (is_all_to_all(match.op)) {
-    length = double(length) * match.total / match.threads / own.bytes / (2 * plan_.worker_hosts);
+    length = double(length) * match.total / match.threads / own.bytes /
+             (2 * plan_.hosts_of(match.key.group));
   }
   if (!chunk.packed) {
     pace_.record(match.codec.encoded_size(length) * match.threads, seconds,
                  transport_.round_trip());
   }
+  if (match.id & kOnHost) return;  // The counters tell of the links between hosts.
   transport_.counters().chunked_bytes += length;
   transport_.counters().chunked_nanoseconds += seconds * 1e9 / match.threads;
 }

@@ -4,7 +4,6 @@
 #include <cmath>
 #include <cstdio>
 #include <future>
-#include <numeric>
 
 #include "base/clock.h"
 #include "base/serial.h"
@@ -25,39 +24,39 @@ struct Report {
   }
 };
 
-std::vector<Report> gather(Node& node, uint64_t count, const Report& own) {
+using Reports = std::map<int, Report>;  // By rank.
+
+Reports gather(Node& node, const Ranks& group, uint64_t count, const Report& own) {
   const auto exchange = std::make_shared<Exchange>();
   Announce& announce = exchange->announce;
   exchange->input = encode(own);
-  announce.key = {0, {"\0nccl", 5}, count};
+  announce.key = {0, {"\0nccl", 5}, count, group};
   announce.title = "the start of NCCL";
   announce.op = KPS_GATHER;
   announce.bytes = exchange->input.size();
-  announce.parties.resize(node.plan().worker_count);
-  std::iota(announce.parties.begin(), announce.parties.end(), 0);
+  announce.parties = node.plan().members_of(group);
   node.submit(exchange);
   while (exchange->wait(60) == KPS_PENDING) continue;  // The negotiator keeps the deadline.
   if (exchange->wait(0) == KPS_FAILED) throw exchange->failure();
-  std::vector<Report> reports;
+  Reports reports;
   uint64_t offset = 0;
   for (const Member& member : exchange->members) {
-    reports.push_back(decode<Report>(exchange->output.slice(offset, member.bytes)));
+    reports[member.rank] = decode<Report>(exchange->output.slice(offset, member.bytes));
     offset += member.bytes;
   }
   return reports;
 }
 
-std::string obstacle(const Plan& plan, const std::vector<int>& ranks,
-                     const std::vector<Report>& reports) {
+std::string obstacle(const Plan& plan, const std::vector<int>& ranks, const Reports& reports) {
   if (ranks.size() > kMostInClique) return text("the host has over ", kMostInClique, " workers.");
   std::map<std::string, int> users;
   for (int rank : ranks) {
-    const auto [user, is_first] = users.emplace(reports[rank].bus_id, rank);
+    const auto [user, is_first] = users.emplace(reports.at(rank).bus_id, rank);
     if (!is_first) return text(plan.names({user->second, rank}), " share a GPU.");
   }
   for (int rank : ranks) {
-    if (!reports[rank].problem.empty()) {
-      return text(plan.who(rank), " has no NCCL (", reports[rank].problem, ").");
+    if (!reports.at(rank).problem.empty()) {
+      return text(plan.who(rank), " has no NCCL (", reports.at(rank).problem, ").");
     }
   }
   return "";
@@ -125,7 +124,7 @@ void say_once(const Plan& plan, Device& device, const std::string& why) {
 
 }  // namespace
 
-Cliques form_cliques(Node& node, Device& device) {
+Cliques form_cliques(Node& node, Device& device, const Ranks& group) {
   const Plan& plan = node.plan();
   const std::vector<int>& beside = plan.workers_beside(plan.self);
   const bool leads = beside[0] == plan.self;
@@ -139,12 +138,12 @@ Cliques form_cliques(Node& node, Device& device) {
   } catch (const Failure& failure) {
     own.problem = failure.message;
   }
-  const std::vector<Report> reports = gather(node, 0, own);
+  const Reports reports = gather(node, group, 0, own);
 
   Cliques cliques;
   for (int host = 0; host < plan.task_count(); ++host) {
     const std::vector<int>& ranks = plan.host_workers[host];
-    if (ranks.size() < 2) continue;
+    if (ranks.size() < 2 || !reports.count(ranks[0])) continue;
     const std::string why = obstacle(plan, ranks, reports);
     if (why.empty()) cliques.hosts.insert(host);
     if (!why.empty() && ranks[0] == plan.self) say_once(plan, device, why);
@@ -153,19 +152,18 @@ Cliques form_cliques(Node& node, Device& device) {
   if (cliques.hosts.count(plan.tasks[plan.self].host)) {
     const int rank = std::find(beside.begin(), beside.end(), plan.self) - beside.begin();
     cliques.own = std::make_shared<Communicator>(device, beside.size(), rank);
-    checked.problem = problem_of(node, device, cliques.own, reports[beside[0]].nccl_id);
+    checked.problem = problem_of(node, device, cliques.own, reports.at(beside[0]).nccl_id);
   }
   try {
-    const std::vector<Report> outcomes = gather(node, 1, checked);
+    const Reports outcomes = gather(node, group, 1, checked);
     const auto failed = std::find_if(outcomes.begin(), outcomes.end(),
-                                     [](const Report& report) { return !report.problem.empty(); });
+                                     [](const auto& each) { return !each.second.problem.empty(); });
     if (failed == outcomes.end()) return cliques;
-    if (plan.self == kNegotiator) {
-      say_once(
-          plan, device,
-          text("its check failed on ", plan.who(failed - outcomes.begin()), ": ", failed->problem,
-               " NCCL_DEBUG=INFO may tell more. In a container, "
-               "NCCL needs more than the usual 64 MB of /dev/shm."));
+    if (plan.self == plan.negotiator_of(group)) {
+      say_once(plan, device,
+               text("its check failed on ", plan.who(failed->first), ": ", failed->second.problem,
+                    " NCCL_DEBUG=INFO may tell more. In a container, "
+                    "NCCL needs more than the usual 64 MB of /dev/shm."));
     }
   } catch (...) {
     if (cliques.own) cliques.own->abort();

@@ -8,7 +8,7 @@
 namespace kps {
 
 // Whether an exchange is one piece among all workers, whoever takes part and whichever have NCCL.
-bool is_one_plain_piece(const Plan& plan, uint64_t bytes);
+bool is_one_plain_piece(const Plan& plan, const Announce& announce);
 
 // How one device exchange crosses the network. Every member works out the same.
 class Pieces {

@@ -31,7 +31,7 @@ void Pipeline::start(Device& device, std::shared_ptr<Exchange> exchange, uint8_t
   }
   const auto token = std::make_shared<Exchange>();
   token->announce = exchange->announce;
-  const bool is_plain = !rehearsal && is_one_plain_piece(plan, exchange->announce.bytes);
+  const bool is_plain = !rehearsal && is_one_plain_piece(plan, exchange->announce);
   token->is_held = is_plain;  // It then carries the data itself.
   if (!is_plain) token->announce.bytes = 0;
   token->announce.on_device = true;
@@ -76,11 +76,14 @@ void Pipeline::on_token(Task& task) {
   const Plan& plan = node_->plan();
   const Announce& announce = task.exchange->announce;
   Verdict verdict;
+  const Ranks& group = verdict.key.group = announce.key.group;
   verdict.op = announce.op;
   verdict.members = task.exchange->members = task.token->members;
   if (task.token->wait(0) == KPS_CANCELLED) return finish(task, KPS_CANCELLED);
-  if (!cliques_ && !task.rehearsal && int(verdict.members.size()) == plan.worker_count) {
-    Cliques formed = form_cliques(*node_, *device_);
+  const bool is_whole = group.empty() || group == plan.workers_beside(plan.self);
+  if (!cliques_ && !task.rehearsal && is_whole &&
+      int(verdict.members.size()) == plan.count_of(group)) {
+    Cliques formed = form_cliques(*node_, *device_, group);
     std::lock_guard lock(mutex_);
     cliques_ = std::move(formed);
   }
@@ -212,7 +215,9 @@ void Pipeline::check(double time) {
     const Plan& plan = node_->plan();
     for (const Task& task : tasks_) {
       // After the negotiator's deadline, which can say more.
-      if (task.matched == 0 || time - task.matched < plan.stall_timeout + plan.peer_timeout)
+      if (task.matched == 0 ||
+          time - task.matched <
+              std::max(plan.stall_timeout, task.exchange->announce.timeout) + plan.peer_timeout)
         continue;
       throw Failure(KPS_DEADLINE, text("The GPU has not finished ", describe(task.token->announce),
                                        " in ", plan.stall_timeout, " s."));

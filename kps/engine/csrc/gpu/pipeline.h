@@ -17,6 +17,9 @@ namespace kps {
 // piece, a second token among the host's workers, and the all-gather. The negotiator answers tokens
 // in one order, so every process issues its NCCL calls in that order. A small exchange between
 // hosts needs no NCCL, and so no token: it is copied out, and made as one in host memory is.
+//
+// The group of a host's workers has another negotiator, and so another order. It therefore has a
+// pipeline and a communicator of its own.
 class Pipeline {
  public:
   explicit Pipeline(std::shared_ptr<Node> node) : node_(std::move(node)) {}

@@ -63,6 +63,9 @@ void run_blocks(const Job& job) {
   for (size_t at = 0; at < count; at += kBlock) {
     const size_t n = std::min(kBlock, count - at);
     const auto load = [&](size_t k, Wide* room) {
+      // What counts for nothing may not be finite, as a mean over no positions is.
+      static constexpr Wide kZeros[kBlock] = {};
+      if (weighted && weights[k] == 0) return static_cast<const Wide*>(kZeros);
       return Format::widen(reinterpret_cast<const Stored*>(job.inputs[k]) + at, n, room);
     };
     const auto weight = [&](size_t k) { return Wide(weighted ? weights[k] : 1); };

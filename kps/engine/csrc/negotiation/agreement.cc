@@ -6,6 +6,7 @@
 #include <functional>
 
 #include "base/failure.h"
+#include "base/json.h"
 
 namespace kps {
 namespace {
@@ -97,10 +98,9 @@ std::string describe(const Announce& announce) {
   const Key& key = announce.key;
   if (announce.op == KPS_BARRIER || announce.op == KPS_ASK) return announce.title;
   std::string name = key.name.c_str();
-  for (const std::string own : {KPS_HOST_NAME, KPS_LAST_WORDS}) {  // These mean nothing to a user.
-    if (name.rfind(own, 0) == 0) name.erase(0, own.size() + 1);
-  }
-  return text(announce.title, name.empty() ? "" : " '" + name + "'", " (call ", key.count + 1,
+  if (announce.is_last_words()) name.erase(0, sizeof KPS_LAST_WORDS);  // It is no user's.
+  return text(announce.title, name.empty() ? "" : " '" + name + "'",
+              key.group.empty() ? "" : " in group " + listed(key.group), " (call ", key.count + 1,
               key.round ? text(" of round ", key.round) : "", ")");
 }
 

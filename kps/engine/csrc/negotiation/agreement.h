@@ -14,6 +14,10 @@ inline constexpr char kSameCalls[] =
     "same kps callbacks.\n  So `if kps.rank() == 0` must hold no collective, and no fit or "
     "evaluate with a kps callback.";
 
+inline constexpr char kSameGroups[] =
+    "It sums or relays for that group. Call kps.group on every worker, also on those that are no "
+    "members. They then stay until all have finished.";
+
 using Announcements = std::map<int, Announce>;  // By rank.
 
 // "push_pull 'loss' (call 3)"

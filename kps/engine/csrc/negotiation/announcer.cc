@@ -25,7 +25,7 @@ bool Announcer::name(Exchange& exchange) {
     if (!is_first) exchange.go_alone(++entry->second);
   } else if (message.op == KPS_PULL) {
     if (!earlier_updates_.count(message.stream)) {
-      exchange.keep_input(plan_.self);
+      exchange.keep_input();
       exchange.finish(KPS_DONE);
       return false;
     }
@@ -34,7 +34,7 @@ bool Announcer::name(Exchange& exchange) {
   if (message.update != 0) {
     key = {round_, text(key.name, '\0', "alone ", plan_.self), lone_count_++};
   } else if (message.is_poll()) {  // Not counted, since the others may not come to it.
-    key = {round_, text(key.name, '\0', "poll"), 0};
+    key = {round_, text(key.name, '\0', "poll"), 0, key.group};
   } else if (message.parties.empty()) {
     key.round = round_;
     key.count = counts_[key.name]++;
@@ -53,7 +53,8 @@ void Announcer::announce(const std::shared_ptr<Exchange>& exchange) {
   const uint64_t bytes = message.bytes;
   const bool only_receives = message.op == KPS_BROADCAST && message.argument != plan_.self &&
                              message.argument != KPS_FIRST_PRESENT;
-  const bool small = message.op < KPS_UPDATE && message.is_small(plan_.worker_count) &&
+  const bool small = message.op < KPS_UPDATE &&
+                     message.is_small(plan_.count_of(message.key.group)) &&
                      small_bytes_ + bytes <= kSmallInFlight;
   message.has_data = only_receives || small || bytes == 0 || message.op == KPS_BARRIER ||
                      message.op == KPS_ALIKE || message.is_poll();
@@ -62,11 +63,11 @@ void Announcer::announce(const std::shared_ptr<Exchange>& exchange) {
     Bytes(message.data.data(), bytes).copy_from(exchange->input);
     small_bytes_ += bytes;
   }
-  transport_.tell(kNegotiator, Type::kAnnounce, encode(message));
+  transport_.tell(plan_.negotiator_of(message.key.group), Type::kAnnounce, encode(message));
   if (!message.is_last_words() || plan_.self == kNegotiator) return;
   small_bytes_ -= std::exchange(message.data, {}).size();
   announced_.erase(message.key);
-  exchange->keep_input(plan_.self);
+  exchange->keep_input();
   exchange->finish(KPS_DONE);
 }
 
@@ -89,7 +90,7 @@ std::shared_ptr<Exchange> Announcer::on_match(const Match& match) {
     exchange->go_dense();
     announce(exchange);
   } else if (match.ruling == kCancelled) {
-    exchange->keep_input(plan_.self);
+    exchange->keep_input();
     // The servers never got these weights.
     if (exchange->announce.update == 0) updates_.erase(exchange->announce.stream);
   } else {

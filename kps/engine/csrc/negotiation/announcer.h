@@ -11,7 +11,8 @@
 
 namespace kps {
 
-// A worker's side of the negotiation: it names and announces its exchanges, and follows verdicts.
+// A worker's side of one group's negotiation: it names and announces its exchanges, and follows
+// verdicts.
 class Announcer {
  public:
   Announcer(const Plan& plan, Transport& transport, Timeline& timeline)

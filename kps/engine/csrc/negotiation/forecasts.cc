@@ -28,7 +28,7 @@ bool is_even(const Size& size) {
 }  // namespace
 
 void Forecasts::learn(const Announce& own, const Verdict& verdict) {
-  const int members = plan_.count_of(own.parties);
+  const int members = plan_.count_of(own.among());
   const bool needs_one = own.has_own_size() || (own.codec.has_feedback() && own.bytes > 0);
   if (!needs_one || int(verdict.members.size()) < members) return;
   if (runs_.size() > kMostKept) runs_.clear();
@@ -59,8 +59,7 @@ std::optional<std::vector<Size>> Forecasts::sizes(const Announce& own) const {
   const Run* run = find(own);
   const Size size = size_of(own);
   if (run && run->last.empty() && own.bytes > 0 && is_even(size)) return std::vector{size};
-  const auto party = std::find(own.parties.begin(), own.parties.end(), plan_.self);
-  const int place = own.parties.empty() ? plan_.self : party - own.parties.begin();
+  const int place = plan_.place_in(own.among(), plan_.self);
   if (run && !run->last.empty() && run->last.at(place) == size) return run->last;
   return {};
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 #include <utility>
 
 #include "base/clock.h"
@@ -23,13 +24,14 @@ const std::vector<int32_t>& parties_of(const Announcements& announcements) {
 
 Bytes borrow(const std::string& data) { return {const_cast<char*>(data.data()), data.size()}; }
 
-double warning_interval(const Plan& plan) { return std::min(60.0, plan.stall_timeout / 3); }
-
-constexpr size_t kMostDisputes = 1024;
-
 constexpr char kSameBatches[] =
     "That call has a part for each worker, so all must make it. In fit, give them equally many "
     "batches.";
+
+constexpr char kSameLength[] =
+    "If their data differs in length, pass kps.callbacks.BroadcastGlobalVariablesCallback to fit. "
+    "In a loop of your own, use kps.Loop, or have all take as many steps as the one with the "
+    "fewest.";
 
 bool offers_agree(const Announcements& all) {
   const uint64_t digest = all.begin()->second.digest;
@@ -58,22 +60,15 @@ bool Negotiator::has_completed(const Key& key) const {
 
 // That worker is about to be absent, or to ask who is. From now on nothing may pass unseen.
 void Negotiator::on_progress(int rank, const Progress& progress) {
-  for (int other = 0; progress_.empty() && other < plan_.worker_count; ++other) {
-    if (other != rank) transport_.tell(other, Type::kRecall);
+  for (int other : members_) {
+    if (progress_.empty() && other != rank)
+      transport_.tell(other, Type::kRecall, encode(Recall{group_}));
   }
   std::map<std::string, Key>& next = progress_[rank];
   for (const Key& key : progress.next) next[key.name] = key;
   for (auto entry = waiting_.begin(); entry != waiting_.end();) {
     const bool over = entry->second.first().digest != 0 && has_completed(entry->first);
     entry = over ? waiting_.erase(entry) : std::next(entry);
-  }
-}
-
-void Negotiator::on_dispute(uint64_t id) {
-  if (disputed_.size() >= kMostDisputes) disputed_.clear();
-  if (!disputed_.insert(id).second) return;
-  for (int rank = 0; rank < plan_.worker_count; ++rank) {
-    transport_.tell(rank, Type::kRecall, encode(id));
   }
 }
 
@@ -90,13 +85,13 @@ void Negotiator::on_announce(int rank, Announce announce) {
     add(barrier_, rank, std::move(announce));
     try_all();
     if (!missing_from(barrier_).empty()) return;
-    has_weights_ = false;
+    common_.has_weights &= !group_.empty();
     progress_.clear();
     return rule(std::exchange(barrier_, {}).by_rank, false);
   }
   if (announce.digest != 0 && has_completed(announce.key)) return;
   const bool alone = announce.update != 0;
-  if (alone) streams_.note(rank, announce);
+  if (alone) common_.streams.note(rank, announce);
   const auto entry = waiting_.try_emplace(announce.key).first;
   add(entry->second, rank, std::move(announce));
   if (alone) return try_all();  // It may be what a worker that is ahead waits for.
@@ -119,14 +114,15 @@ std::vector<int> Negotiator::missing_from(const Waiting& waiting) const {
     return missing;
   }
   if (const auto& [own, announce] = *waiting.by_rank.begin(); announce.update != 0) {
-    for (int rank : streams_.laggards(own, announce)) {
-      if (!barrier_.by_rank.count(rank) && !left_.count(rank)) missing.push_back(rank);
+    for (int rank : common_.streams.laggards(own, announce)) {
+      if (!barrier_.by_rank.count(rank) && !common_.left.count(rank)) missing.push_back(rank);
     }
     return missing;
   }
-  for (int rank = 0; rank < plan_.worker_count; ++rank) {
+  for (int rank : members_) {
     if (waiting.by_rank.count(rank) || barrier_.by_rank.count(rank)) continue;
-    if (waiting.first().is_poll() && (left_.count(rank) || waits_beside(rank, waiting.by_rank)))
+    if (waiting.first().is_poll() &&
+        (common_.left.count(rank) || waits_beside(rank, waiting.by_rank)))
       continue;
     missing.push_back(rank);
   }
@@ -162,10 +158,10 @@ bool Negotiator::try_to_rule(const Waiting& waiting) {
     rule(waiting.by_rank, false);
     return true;
   }
-  const int heard = waiting.by_rank.size() + barrier_.by_rank.size();
-  if ((first.update == 0 && heard < plan_.worker_count) || !missing_from(waiting).empty())
+  const size_t heard = waiting.by_rank.size() + barrier_.by_rank.size();
+  if ((first.update == 0 && heard < members_.size()) || !missing_from(waiting).empty())
     return false;
-  if (int(waiting.by_rank.size()) == plan_.worker_count && offers_agree(waiting.by_rank)) {
+  if (waiting.by_rank.size() == members_.size() && offers_agree(waiting.by_rank)) {
     return true;  // The servers have all that they need.
   }
   check_agreement(plan_, waiting.by_rank);
@@ -186,8 +182,7 @@ bool Negotiator::try_to_rule(const Waiting& waiting) {
   }
   rule(waiting.by_rank, cancelled);
   // Workers at the barrier are not stalled for as long as the others make progress.
-  barrier_.since = barrier_.warned = running_time();
-  if (done_since_) done_since_ = done_warned_ = running_time();
+  common_.ruled = barrier_.since = barrier_.warned = running_time();
   return true;
 }
 
@@ -218,8 +213,9 @@ void Negotiator::rule(const Announcements& all, bool cancelled) {
   for (const auto& [rank, arrival] : barrier_.by_rank) {
     verdict.zeros += arrival.argument == KPS_AS_ZEROS && first.parties.empty() && !all.count(rank);
   }
-  for (int rank = 0; first.is_poll() && rank < plan_.worker_count; ++rank) {
-    if (!all.count(rank) && waits_beside(rank, all)) verdict.members.push_back({rank});
+  for (int rank : members_) {
+    if (first.is_poll() && !all.count(rank) && waits_beside(rank, all))
+      verdict.members.push_back({rank});
   }
   if (!cancelled && first.stream != 0) choose_stream(verdict, all);
   if (cancelled) {
@@ -230,24 +226,28 @@ void Negotiator::rule(const Announcements& all, bool cancelled) {
     verdict.ruling = kAnswered;
     verdict.data = answer(Match(plan_, verdict), all);
   } else {
-    verdict.id = ++last_id_;
+    verdict.id = (plan_.stays_on_host(group_) ? kOnHost : 0) | uint64_t(plan_.self) << kCountBits |
+                 ++common_.verdicts;
   }
   // Absent workers and ps tasks still serve, so they hear of every chunked exchange.
   const Bytes message = encode(verdict);
   for (int task = 0; task < plan_.task_count(); ++task) {
     const bool waits = all.count(task) && (task == kNegotiator || !first.is_last_words());
-    if (verdict.ruling == kChunked || waits) transport_.tell(task, Type::kMatch, message);
+    const bool may_help = group_.empty() || !plan_.is_worker(task) ||
+                          plan_.count_on(plan_.tasks[task].host, group_) > 0;
+    if (waits || (verdict.ruling == kChunked && may_help))
+      transport_.tell(task, Type::kMatch, message);
   }
 }
 
 void Negotiator::choose_stream(Verdict& verdict, const Announcements& all) {
   const Announce& first = all.begin()->second;
-  verdict.stream = streams_.identify(all);
+  verdict.stream = common_.streams.identify(all);
   if (first.op >= KPS_UPDATE) {
     verdict.weights_use = first.update != 0 ? kUpdate : kSeed;
     verdict.op = first.update != 0 ? KPS_SUM : KPS_MEAN;
-    if (verdict.weights_use == kSeed) streams_.seed(all);
-    has_weights_ |= verdict.weights_use == kSeed;
+    if (verdict.weights_use == kSeed) common_.streams.seed(all);
+    common_.has_weights |= verdict.weights_use == kSeed;
     return;
   }
   // What is not finite travels as it is. So it reaches loss scaling, and never a residual.
@@ -271,11 +271,11 @@ std::string Negotiator::answer(const Match& match, const Announcements& all) con
   }
 
   std::vector<Bytes> of_hosts;
-  for (const Match::Group& group : match.groups) {
+  for (const Match::Host& host : match.hosts) {
     std::vector<Bytes> inputs;
-    for (int rank : group.ranks) inputs.push_back(borrow(all.at(rank).data));
+    for (int rank : host.ranks) inputs.push_back(borrow(all.at(rank).data));
     of_hosts.push_back(inputs.size() > 1 ? Bytes::allocate(match.total) : inputs[0]);
-    if (inputs.size() > 1) reduce(match.within(group), inputs, of_hosts.back());
+    if (inputs.size() > 1) reduce(match.within(host), inputs, of_hosts.back());
   }
   if (of_hosts.size() == 1) return std::string(of_hosts[0].view());
   std::string result(match.total, '\0');
@@ -285,59 +285,38 @@ std::string Negotiator::answer(const Match& match, const Announcements& all) con
 
 void Negotiator::check_nobody_left(const Waiting& waiting) const {
   // No worker leaves before the parts of its exchanges are over.
-  if (left_.empty() || waiting.by_rank.empty() || !parties_of(waiting.by_rank).empty()) return;
+  if (common_.left.empty() || waiting.by_rank.empty() || !parties_of(waiting.by_rank).empty())
+    return;
   if (waiting.first().is_poll()) return;
-  const auto has_offered = [&](int rank) { return is_past(rank, waiting.first().key); };
-  if (std::all_of(left_.begin(), left_.end(), has_offered)) return;
-  if (waiting.first().update != 0 && held_.size() == left_.size()) return;
-  const int gone = *left_.begin();
-  throw Failure(
-      KPS_PEER_LOST,
-      text(plan_.who(gone), " has finished and left the job, so ",
-           plan_.names(ranks_of(waiting.by_rank)), " cannot complete ", describe(waiting.first()),
-           ".\n  ", kSameCalls,
-           "\n  If their data differs in length, "
-           "pass kps.callbacks.BroadcastGlobalVariablesCallback to fit. In a loop of your own, "
-           "have all take as many steps as the one with the fewest."),
-      gone);
+  if (waiting.first().update != 0 && common_.held.size() == common_.left.size()) return;
+  for (int gone : common_.left) {
+    const bool is_member = plan_.place_in(group_, gone) >= 0;
+    if (is_member ? is_past(gone, waiting.first().key)
+                  : common_.held.count(gone) || !plan_.helps(gone, group_)) {
+      continue;
+    }
+    throw Failure(
+        KPS_PEER_LOST,
+        text(plan_.who(gone), " has finished and left the job, so ",
+             plan_.names(ranks_of(waiting.by_rank)), " cannot complete ", describe(waiting.first()),
+             ".\n  ", is_member ? text(kSameCalls, "\n  ", kSameLength) : kSameGroups),
+        gone);
+  }
 }
 
-void Negotiator::on_leave(int rank, bool holds_tables) {
-  left_.insert(rank);
-  // Rank 0 goes last, because schedulers take its end for the end of the job. And the others'
-  // asynchronous updates need every server.
-  if (rank == kNegotiator || has_weights_) {
-    held_.insert(rank);
-    done_since_ = done_warned_ = running_time();
-  } else if (holds_tables) {  // It stays for as long as a ps task would.
-    held_.insert(rank);
-  } else {
-    transport_.tell(rank, Type::kRelease);
-  }
+void Negotiator::on_leave() {
   check_nobody_left(barrier_);
   for (const auto& entry : waiting_) check_nobody_left(entry.second);
   try_all();
-  if (int(left_.size()) == plan_.worker_count) release_the_rest();
 }
 
-bool Negotiator::outlived_the_released() const {
-  for (int task = kNegotiator + 1; task < plan_.task_count(); ++task) {
-    if ((left_.count(task) || !plan_.is_worker(task)) && !transport_.has_left(task)) return false;
-  }
-  return true;
-}
-
-void Negotiator::release_the_rest() {
-  done_since_.reset();
-  for (int task = plan_.worker_count; task < plan_.task_count(); ++task) {
-    transport_.tell(task, Type::kRelease);
-  }
-  for (int rank : std::exchange(held_, {})) transport_.tell(rank, Type::kRelease);
+double Negotiator::timeout_of(const Waiting& waiting) const {
+  return waiting.first().timeout > 0 ? waiting.first().timeout : plan_.stall_timeout;
 }
 
 void Negotiator::check_stall(Waiting& waiting) {
   const double time = running_time();
-  const bool expired = time - waiting.since > plan_.stall_timeout;
+  const bool expired = time - waiting.since > timeout_of(waiting);
   if (!expired && time - waiting.warned < warning_interval(plan_)) return;
   if (std::exchange(waiting.warned, time) == waiting.since && !expired) {
     transport_.tell(waiting.by_rank.begin()->first, Type::kStall);
@@ -354,17 +333,19 @@ void Negotiator::check_stall(Waiting& waiting) {
     break;
   }
   if (expired) {
-    throw Failure(KPS_DEADLINE,
-                  message +
-                      "\n  That process is alive. Check that it makes the same kps calls; if it "
-                      "is only slow, raise KPS_STALL_TIMEOUT.",
-                  missing[0]);
+    throw Failure(
+        KPS_DEADLINE,
+        text(message,
+             "\n  That process is alive. Check that it makes the same kps calls; if it "
+             "is only slow, raise ",
+             waiting.first().timeout > 0 ? "the process group's timeout." : "KPS_STALL_TIMEOUT."),
+        missing[0]);
   }
   for (const auto& entry : waiting.by_rank)
     transport_.tell(entry.first, Type::kWarning, Bytes::copy_of(message));
 }
 
-std::string Negotiator::account() const {
+std::vector<std::string> Negotiator::waits() const {
   std::vector<const Waiting*> all;
   for (const auto& entry : waiting_) all.push_back(&entry.second);
   all.push_back(&barrier_);
@@ -384,7 +365,7 @@ std::string Negotiator::account() const {
                          R"(,"what":)", in_quotes(describe(waiting->first())), R"(,"seconds":)",
                          running_time() - waiting->since, "}"));
   }
-  return text(R"({"left":)", listed(left_), R"(,"waits":)", listed(waits), "}");
+  return waits;
 }
 
 void Negotiator::tick() {
@@ -394,6 +375,9 @@ void Negotiator::tick() {
   for (auto& [key, waiting] : waiting_) {
     if (waiting.first().is_last_words()) {
       has_last_words = true;
+    } else if (running_time() - waiting.since > timeout_of(waiting) &&
+               waiting.first().timeout > 0) {
+      check_stall(waiting);
     } else if (!oldest || waiting.since < oldest->since) {
       oldest = &waiting;
     }
@@ -401,21 +385,6 @@ void Negotiator::tick() {
   if (!oldest && !barrier_.by_rank.empty()) oldest = &barrier_;
   if (oldest) check_stall(*oldest);
   if (has_last_words) try_all();
-
-  if (!done_since_) return;
-  const bool expired = running_time() - *done_since_ > plan_.stall_timeout;
-  if (!expired && running_time() - done_warned_ < warning_interval(plan_)) return;
-  done_warned_ = running_time();
-  std::vector<int> running;
-  for (int rank = 0; rank < plan_.worker_count; ++rank) {
-    if (!left_.count(rank)) running.push_back(rank);
-  }
-  const int first = *held_.begin();
-  transport_.tell(first, Type::kWarning,
-                  Bytes::copy_of(text(plan_.tasks[first].name, " has finished, and ",
-                                      expired ? "no longer waits" : "waits", " for ",
-                                      plan_.names(running), " to finish too.")));
-  if (expired) release_the_rest();
 }
 
 }  // namespace kps

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <map>
-#include <optional>
 #include <set>
 
 #include "exchange/match.h"
@@ -11,24 +10,39 @@
 
 namespace kps {
 
-// Decides, in one place and so the same for all, when an exchange runs and who takes part. It
-// answers small exchanges itself. It hears of every exchange that waits, so it knows for whom.
+// What the negotiators of one task have in common.
+struct Common {
+  Streams streams;
+  std::set<int> left;
+  std::set<int> held;        // Those of them that are not released yet.
+  bool has_weights = false;  // Whether the servers have been given any in this round.
+  double ruled = 0;          // When any exchange was last ruled on.
+  uint64_t verdicts = 0;     // Chunked ones.
+};
+
+inline double warning_interval(const Plan& plan) { return std::min(60.0, plan.stall_timeout / 3); }
+
+// Decides for one group, in one place and so the same for all, when an exchange runs and who takes
+// part. It answers small exchanges itself. It hears of every exchange that waits, so it knows for
+// whom.
 class Negotiator {
  public:
-  Negotiator(const Plan& plan, Transport& transport) : plan_(plan), transport_(transport) {}
+  Negotiator(const Plan& plan, Transport& transport, Common& common, Ranks group)
+      : plan_(plan),
+        transport_(transport),
+        common_(common),
+        group_(std::move(group)),
+        members_(plan.members_of(group_)) {}
 
   void on_announce(int rank, Announce announce);
   // It was announced while on offer, and has completed as such.
   void on_retract(const Key& key) { waiting_.erase(key); }
-  // Some workers have offered this exchange, and others cannot, or not on the same terms.
-  void on_dispute(uint64_t id);
   void on_progress(int rank, const Progress& progress);
-  void on_leave(int rank, bool holds_tables);
-  bool outlived_the_released() const;
+  void on_leave();  // Some worker has.
   // Warns of stalls, and throws when one has lasted too long.
   void tick();
-  // As JSON: who has left, and who waits for whom, the oldest wait first.
-  std::string account() const;
+  // As JSON: who waits for whom, the oldest wait first.
+  std::vector<std::string> waits() const;
 
  private:
   struct Waiting {
@@ -50,22 +64,16 @@ class Negotiator {
   void check_stall(Waiting& waiting);
   std::vector<int> missing_from(const Waiting& waiting) const;
   bool waits_beside(int rank, const Announcements& poll) const;
-  void release_the_rest();
+  double timeout_of(const Waiting& waiting) const;
 
   const Plan& plan_;
   Transport& transport_;
+  Common& common_;
+  const Ranks group_, members_;
   std::map<Key, Waiting> waiting_;
   Waiting barrier_;  // The workers that have ended this round.
   // For each worker that has told of its progress in this round: its next keys, by name.
   std::map<int, std::map<std::string, Key>> progress_;
-  std::set<uint64_t> disputed_;  // The latest, since each server may tell of one.
-  std::set<int> left_;
-  std::set<int> held_;  // Those of them that are not released yet.
-  Streams streams_;
-  bool has_weights_ = false;          // Whether the servers have been given any in this round.
-  std::optional<double> done_since_;  // When the first of the held left, or saw progress.
-  double done_warned_ = 0;
-  uint64_t last_id_ = 0;
 };
 
 }  // namespace kps

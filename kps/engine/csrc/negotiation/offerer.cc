@@ -31,8 +31,8 @@ uint64_t digest_of(const SecretKey& secret, Announce& announce, Offer& offer) {
 
 // The negotiator does not compress a small one either.
 bool Offerer::compresses(const Announce& announce) const {
-  return announce.codec.saves() && !announce.is_small(plan_.worker_count) &&
-         plan_.hosts_of(announce.parties) > 1;
+  return announce.codec.saves() && !announce.is_small(members_) &&
+         plan_.hosts_of(announce.among()) > 1;
 }
 
 bool Offerer::needs_forecast(const Announce& announce) const {
@@ -41,11 +41,11 @@ bool Offerer::needs_forecast(const Announce& announce) const {
 
 // A GPU's token has no bytes, and so gets its place in the negotiator's order.
 bool Offerer::would_others_offer(const Announce& announce) const {
-  if (recalled_ || announce.parties.size() == 1) return false;
+  if (recalled_ || announce.among().size() == 1) return false;
   if (needs_forecast(announce)) return forecasts_.covers(announce);
-  if (announce.has_a_part_for_each() && announce.is_small(plan_.worker_count)) return false;
-  return announce.bytes > 0 &&
-         (reduces(announce.op) || announce.op == KPS_BROADCAST || announce.op == KPS_ALLTOALL);
+  if (announce.has_a_part_for_each() && announce.is_small(members_)) return false;
+  return announce.bytes > 0 && (reduces(announce.op) || announce.op == KPS_BROADCAST ||
+                                announce.op == KPS_ALLTOALL || announce.is_even());
 }
 
 std::optional<Offer> Offerer::terms_of(const Announce& announce) const {
@@ -56,10 +56,11 @@ std::optional<Offer> Offerer::terms_of(const Announce& announce) const {
   offer.op = announce.op;
   offer.dtype = announce.dtype;
   offer.total = announce.bytes;
+  offer.group = group_;
   offer.parties = announce.parties;
   offer.scatters = announce.scatters();
   if (announce.op == KPS_BROADCAST) {
-    const int first = announce.parties.empty() ? 0 : announce.parties[0];
+    const int first = plan_.members_of(announce.among())[0];
     offer.root = announce.argument == KPS_FIRST_PRESENT ? first : announce.argument;
   }
   if (needs_forecast(announce)) {
@@ -72,7 +73,7 @@ std::optional<Offer> Offerer::terms_of(const Announce& announce) const {
   if (gathers(announce.op) || announce.op == KPS_ALLTOALL) {
     offer.total = 0;
     for (const Size& size : offer.sizes) offer.total += size.bytes;
-    if (offer.sizes.size() == 1) offer.total *= plan_.count_of(announce.parties);
+    if (offer.sizes.size() == 1) offer.total *= plan_.count_of(announce.among());
   }
   if (compresses(announce)) {
     if (!announce.encodable) return {};
@@ -80,25 +81,23 @@ std::optional<Offer> Offerer::terms_of(const Announce& announce) const {
     if (offer.codec.has_feedback()) offer.stream = forecasts_.stream(announce);
   } else if (offer.sizes.empty()) {
     offer.sole_server = sole_server_for(announce);
-    const bool all_serve =
-        int(plan_.servers.size()) == plan_.worker_count && plan_.is_worker(plan_.servers.back());
-    offer.is_for_each = all_serve && plan_.worker_hosts == 1 && plan_.worker_count > 1 &&
-                        plan_.worker_count <= kMostForEach && reduces(offer.op) &&
-                        offer.total <= kSmall && offer.parties.empty();
+    offer.is_for_each = 1 < members_ && members_ <= kMostForEach && reduces(offer.op) &&
+                        offer.total <= kSmall && offer.parties.empty() &&
+                        shares_->servers == plan_.members_of(group_) && plan_.hosts_of(group_) == 1;
   }
   return offer;
 }
 
 // The servers take turns.
 int Offerer::sole_server_for(const Announce& announce) const {
-  const size_t servers = plan_.servers.size();
+  const size_t servers = shares_->servers.size();
   if (announce.bytes > std::max(kSmall, kLeastShare * servers)) return -1;
   const uint64_t turn = siphash(plan_.key, announce.key.name) % servers + announce.key.round;
-  return plan_.servers[(turn + announce.key.count) % servers];
+  return shares_->servers[(turn + announce.key.count) % servers];
 }
 
 uint64_t Offerer::id_of(const Key& key) const {
-  return siphash(plan_.key, encode(key).view()) | kOffered;
+  return siphash(plan_.key, encode(key).view()) >> 2 | id_bits_;
 }
 
 std::optional<std::pair<uint64_t, Offer>> Offerer::open(const std::shared_ptr<Exchange>& exchange) {
@@ -109,11 +108,12 @@ std::optional<std::pair<uint64_t, Offer>> Offerer::open(const std::shared_ptr<Ex
   if (disputed_.erase(id)) return {};
   std::optional<Offer> offer = terms_of(announce);
   if (!offer) {
-    transport_.tell(kNegotiator, Type::kDispute, encode(id));
+    transport_.tell(kNegotiator, Type::kDispute, encode(Recall{group_, id}));
     return {};
   }
   if (announce.parties.empty()) ++(next_[key.name] = key).count;
   offer->digest = announce.digest = digest_of(plan_.key, announce, *offer);
+  offer->timeout = announce.timeout;
   offer->priority = announce.priority;
   offer->voices = {{announce.count, announce.weight}};
   if (offer->sole_server < 0) offer->nonce = nonce_of(key);
@@ -135,7 +135,7 @@ void Offerer::on_done(uint64_t id) {
   const Open done = std::move(open_.extract(id).mapped());
   data_bytes_ -= done.data_bytes;
   if (done.announced) {
-    transport_.tell(kNegotiator, Type::kRetract, encode(done.exchange->announce.key));
+    transport_.tell(negotiator_, Type::kRetract, encode(done.exchange->announce.key));
   }
 }
 
@@ -156,7 +156,7 @@ void Offerer::announce_older_than(double time) {
   }
   std::sort(due.begin(), due.end(), [](auto* a, auto* b) { return a->since < b->since; });
   for (const Exchange* exchange : due) {
-    transport_.tell(kNegotiator, Type::kAnnounce, encode(exchange->announce));
+    transport_.tell(negotiator_, Type::kAnnounce, encode(exchange->announce));
   }
 }
 
@@ -166,7 +166,7 @@ void Offerer::recall(uint64_t id) {
     if (disputed_.size() >= kMostNames) disputed_.clear();  // Most are over by now.
     disputed_.insert(id);
   } else if (!std::exchange(open->second.announced, true)) {
-    transport_.tell(kNegotiator, Type::kAnnounce, encode(open->second.exchange->announce));
+    transport_.tell(negotiator_, Type::kAnnounce, encode(open->second.exchange->announce));
   }
 }
 
@@ -177,9 +177,9 @@ void Offerer::recall() {
 
 void Offerer::report_progress() {
   recall();
-  Progress progress;
+  Progress progress{group_, {}};
   for (const auto& entry : next_) progress.next.push_back(entry.second);
-  transport_.tell(kNegotiator, Type::kProgress, encode(progress));
+  transport_.tell(negotiator_, Type::kProgress, encode(progress));
 }
 
 void Offerer::end_round() {

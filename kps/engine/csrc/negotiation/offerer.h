@@ -12,15 +12,22 @@
 
 namespace kps {
 
-// A worker's exchanges that go straight to their servers, past the negotiator.
+// A worker's exchanges in one group that go straight to their servers, past the negotiator.
 //
 // No chunk of one is summed unless every worker has offered the same. So an offer that meets an
 // absent worker or a mismatch only waits, with its tensors untouched. It is then announced after
 // all, and the negotiator rules on it as on any other.
 class Offerer {
  public:
-  Offerer(const Plan& plan, Transport& transport)
-      : plan_(plan), transport_(transport), forecasts_(plan) {}
+  Offerer(const Plan& plan, Transport& transport, Ranks group)
+      : plan_(plan),
+        transport_(transport),
+        group_(std::move(group)),
+        members_(plan.count_of(group_)),
+        negotiator_(plan.negotiator_of(group_)),
+        shares_(plan.shares_of(group_)),
+        id_bits_(kOffered | (plan.stays_on_host(group_) ? kOnHost : 0)),
+        forecasts_(plan) {}
 
   // Returns its id and its offer, or nothing if it is to be announced.
   std::optional<std::pair<uint64_t, Offer>> open(const std::shared_ptr<Exchange>& exchange);
@@ -57,6 +64,10 @@ class Offerer {
 
   const Plan& plan_;
   Transport& transport_;
+  const Ranks group_;
+  const int members_, negotiator_;
+  const std::shared_ptr<const Shares> shares_;
+  const uint64_t id_bits_;
   Forecasts forecasts_;
   std::map<uint64_t, Open> open_;
   std::map<std::string, Key> next_;  // By name, for those offered in this round.

@@ -11,7 +11,7 @@ Offers::Set Offers::add(uint64_t id, int from, Offer offer, size_t expected) {
   Open& open = open_[id];
   const bool differs = !open.set.empty() && open.set.begin()->second.digest != offer.digest;
   if (differs && !std::exchange(open.is_disputed, true)) {
-    transport_.tell(kNegotiator, Type::kDispute, encode(id));
+    transport_.tell(kNegotiator, Type::kDispute, encode(Recall{offer.group, id}));
   }
   open.set.emplace(from, std::move(offer));
   if (open.set.size() < expected || open.is_disputed) return {};

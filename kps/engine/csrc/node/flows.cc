@@ -6,7 +6,7 @@
 namespace kps {
 
 Flows::Flows(const Plan& plan, Listeners listeners, KeptLinks& kept, Poller& poller, Mesh& mesh,
-             BlockPool& pool, std::function<void(uint64_t)> on_done)
+             BlockPool& pool, std::function<void(const Match&)> on_done)
     : plan_(plan),
       poller_(poller),
       mesh_(mesh),
@@ -90,7 +90,7 @@ void Flows::withdraw(uint64_t id) {
 void Flows::on_part_done(uint64_t id) {
   const auto found = running_.find(id);
   if (found == running_.end() || --found->second.threads_left > 0) return;
-  on_done_(id);
+  on_done_(*found->second.match);
   running_.extract(found).mapped().exchange->finish(KPS_DONE);
 }
 

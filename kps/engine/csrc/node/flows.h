@@ -14,9 +14,9 @@ namespace kps {
 // they are done. The first flow runs on the engine's thread, which is the one that calls this.
 class Flows {
  public:
-  // `mesh` is the first flow's. `on_done` gets each exchange's id, just before that is finished.
+  // `mesh` is the first flow's. `on_done` gets each exchange's match, just before that is finished.
   Flows(const Plan& plan, Listeners listeners, KeptLinks& kept, Poller& poller, Mesh& mesh,
-        BlockPool& pool, std::function<void(uint64_t)> on_done);
+        BlockPool& pool, std::function<void(const Match&)> on_done);
 
   Flow& first() { return first_; }
   void dial();
@@ -54,7 +54,7 @@ class Flows {
   const Plan& plan_;
   Poller& poller_;
   Mesh& mesh_;
-  const std::function<void(uint64_t)> on_done_;
+  const std::function<void(const Match&)> on_done_;
   Door door_;
   Flow first_;
   std::map<uint64_t, Running> running_;

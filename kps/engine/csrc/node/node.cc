@@ -152,7 +152,7 @@ void Node::take_mail() {
   }
   for (const Chore& chore : std::exchange(answers_, {})) roles_->courier().answer(chore);
   if (leaving_ && submitted_.empty())
-    roles_->leave(store_->is_in_use && plan_.tasks[plan_.self].holds_tables);
+    roles_->leave(stays_ || (store_->is_in_use && plan_.tasks[plan_.self].holds_tables));
   if (survey_) roles_->witness().ask(*std::exchange(survey_, std::nullopt));
   if (std::exchange(giving_notice_, false)) roles_->mesh().tell(kNegotiator, Type::kNotice);
   if (const std::optional<int> task = roles_->gave_notice()) {
@@ -186,37 +186,20 @@ void Node::fail(Failure failure) {
       failure.message.find(doing) == std::string::npos) {
     failure.message += text("\n  ", plan_.tasks[plan_.self].name, " was waiting in ", doing, ".");
   }
-  std::shared_ptr<Node> partner;
   {
     std::lock_guard lock(mutex_);
     failure_ = failure;
-    partner = partner_.lock();
     doubted_ = std::move(doubted);
     exchanges.insert(exchanges.end(), submitted_.begin(), submitted_.end());
     submitted_.clear();
   }
-  if (partner) partner->adopt(failure);
   for (const auto& exchange : exchanges) exchange->finish(KPS_FAILED, failure);
-}
-
-void Node::fail_with(const std::shared_ptr<Node>& partner) {
-  std::unique_lock lock(mutex_);
-  partner_ = partner;
-  const Failure earlier = failure_;
-  lock.unlock();
-  if (earlier.kind != KPS_NO_ERROR) partner->adopt(earlier);
-}
-
-void Node::adopt(Failure failure) {
-  failure.culprit = -1;  // Its tasks have other numbers.
-  std::lock_guard lock(mutex_);
-  if (!abort_) abort_ = std::move(failure);
-  wake();
 }
 
 void Node::submit(std::shared_ptr<Exchange> exchange, bool may_help) {
   const bool is_brief = exchange->is_brief =
-      may_help && (exchange->announce.bytes <= kBriefBytes || plan_.serves_on_one_host());
+      may_help && (exchange->announce.bytes <= kBriefBytes || plan_.serves_on_one_host() ||
+                   plan_.stays_on_host(exchange->announce.key.group));
   last_was_small_ = exchange->announce.bytes <= kSmallBytes;
   std::unique_lock lock(mutex_);
   if (failure_.kind != KPS_NO_ERROR) throw failure_;

@@ -32,8 +32,8 @@ class Node {
   void stop_helping();
   void release(Exchange& held);
   void leave();
+  void stay_for_groups() { stays_ = true; }
   void abort(int kind, std::string message);
-  void fail_with(const std::shared_ptr<Node>& partner);  // It is to get this one's failure.
   void give_notice();
   bool heed_notices(bool heed);
   Board& board() { return board_; }
@@ -59,7 +59,6 @@ class Node {
   void take_mail();
   void check_interrupt();
   void fail(Failure failure);
-  void adopt(Failure failure);
   void set_state(int state);
 
   const Plan plan_;
@@ -70,7 +69,7 @@ class Node {
   Chores chores_;
   std::atomic<double> helped_until_{0};
   std::atomic<int> helpers_{0};
-  std::atomic<bool> last_was_small_{false};
+  std::atomic<bool> last_was_small_{false}, stays_{false};
 
   std::atomic<bool> turning_{false};  // Whoever has set it may use the next group.
   std::optional<Roles> roles_;
@@ -89,7 +88,6 @@ class Node {
   bool leaving_ = false, giving_notice_ = false, heeds_notices_ = false, has_notice_ = false;
   std::optional<Failure> abort_;
   Failure failure_;
-  std::weak_ptr<Node> partner_;
   std::set<int> doubted_;
 
   std::thread thread_;

@@ -15,33 +15,43 @@ Roles::Roles(const Plan& plan, Listeners listeners, KeptLinks kept, Poller& poll
     : plan_(plan),
       mesh_(plan, take_links_of(0, kept), poller, *this, counters),
       flows_(plan, std::move(listeners), kept, poller, mesh_, pool_,
-             [this](uint64_t id) { id& kOffered ? offerer_.on_done(id) : void(); }),
-      announcer_(plan, mesh_, flows_.first().timeline()),
-      offerer_(plan, mesh_),
+             [this](const Match& match) {
+               if (match.id & kOffered) side_in(match.key.group).offerer.on_done(match.id);
+             }),
       courier_(plan, mesh_, store, chores),
       witness_(plan, mesh_, board,
-               {[this] { return pending(); },
-                [this] { return negotiator_ ? negotiator_->account() : "null"; }}) {
-  if (plan.self == kNegotiator) negotiator_.emplace(plan, mesh_);
+               {[this] { return pending(); }, [this] { return negotiations_.account(); }}),
+      negotiations_(plan, mesh_) {}
+
+Roles::Side& Roles::side_in(const Ranks& group) {
+  return sides_.try_emplace(group, plan_, mesh_, flows_.first().timeline(), group).first->second;
+}
+
+bool Roles::is_waiting() const {
+  const auto waits = [](const auto& entry) { return !entry.second.announcer.idle(); };
+  return flows_.is_waiting() || !courier_.idle() ||
+         std::any_of(sides_.begin(), sides_.end(), waits);
 }
 
 // Once connected, so that the other tasks hear why if this fails.
 void Roles::start() {
-  if (negotiator_ && plan_.tracing) timeline_file_.emplace(plan_);
+  if (plan_.self == kNegotiator && plan_.tracing) timeline_file_.emplace(plan_);
   courier_.start();
 }
 
 void Roles::begin(const std::shared_ptr<Exchange>& exchange) {
   if (exchange->announce.op == KPS_ASK) return courier_.ask(exchange);
-  if (!announcer_.name(*exchange)) return;
   Announce& announce = exchange->announce;
+  auto& [announcer, offerer] = side_in(announce.key.group);
+  if (!announcer.name(*exchange)) return;
+  has_used_group_ |= !announce.key.group.empty();
   witness_.note(announce);
   exchange->since = now();
   announce.window = flows_.first().window();
-  auto offer = offerer_.open(exchange);
+  auto offer = offerer.open(exchange);
   if (!offer) {
-    if (announce.op == KPS_BARRIER || announce.is_poll()) offerer_.report_progress();
-    return announcer_.announce(exchange);
+    if (announce.op == KPS_BARRIER || announce.is_poll()) offerer.report_progress();
+    return announcer.announce(exchange);
   }
   const auto match = std::make_shared<const Match>(plan_, offer->first, offer->second);
   exchange->members = match->members;
@@ -54,15 +64,28 @@ Bytes Roles::landing(int, const Header& header) { return flows_.first().landing(
 void Roles::on_frame(int peer, const Header& header, Bytes payload) {
   if (is_of_flow(header.type)) return flows_.first().on_frame(peer, header, std::move(payload));
   switch (header.type) {
-    case Type::kAnnounce: return negotiator_.value().on_announce(peer, decode<Announce>(payload));
-    case Type::kRetract: return negotiator_.value().on_retract(decode<Key>(payload));
-    case Type::kProgress: return negotiator_.value().on_progress(peer, decode<Progress>(payload));
-    case Type::kDispute: return negotiator_.value().on_dispute(decode<uint64_t>(payload));
-    case Type::kRecall:
-      return payload.size() ? offerer_.recall(decode<uint64_t>(payload)) : offerer_.recall();
+    case Type::kAnnounce: {
+      Announce announce = decode<Announce>(payload);
+      Negotiator& negotiator = negotiations_.of(announce.key.group);
+      return negotiator.on_announce(peer, std::move(announce));
+    }
+    case Type::kRetract: {
+      const auto key = decode<Key>(payload);
+      return negotiations_.of(key.group).on_retract(key);
+    }
+    case Type::kProgress: {
+      const auto progress = decode<Progress>(payload);
+      return negotiations_.of(progress.group).on_progress(peer, progress);
+    }
+    case Type::kDispute: return negotiations_.on_dispute(decode<Recall>(payload));
+    case Type::kRecall: {
+      const auto [group, id] = decode<Recall>(payload);
+      return id ? side_in(group).offerer.recall(id) : side_in(group).offerer.recall();
+    }
+    case Type::kBusy: return negotiations_.on_busy();
     case Type::kSurvey: return witness_.on_survey(decode<Account>(payload));
     case Type::kAccount: return witness_.on_account(decode<Account>(payload));
-    case Type::kLeave: return negotiator_.value().on_leave(peer, decode<uint8_t>(payload));
+    case Type::kLeave: return negotiations_.on_leave(peer, decode<uint8_t>(payload));
     case Type::kAsk:
     case Type::kAnswer: return courier_.on_frame(peer, header, std::move(payload));
     case Type::kMatch: return on_match(decode<Verdict>(payload));
@@ -86,19 +109,22 @@ void Roles::on_frame(int peer, const Header& header, Bytes payload) {
 
 void Roles::on_match(Verdict verdict) {
   const auto match = std::make_shared<const Match>(plan_, std::move(verdict));
-  if (auto [id, exchange] = offerer_.withdraw(match->key); exchange) {
-    announcer_.adopt(std::move(exchange));
+  auto& [announcer, offerer] = side_in(match->key.group);
+  if (auto [id, exchange] = offerer.withdraw(match->key); exchange) {
+    announcer.adopt(std::move(exchange));
     flows_.withdraw(id);
   }
-  if (match->op == KPS_BARRIER) offerer_.end_round();
-  if (const Announce* own = announcer_.announced(match->key)) offerer_.learn(*own, *match);
-  std::shared_ptr<Exchange> own = announcer_.on_match(*match);
+  if (match->op == KPS_BARRIER) offerer.end_round();
+  if (const Announce* own = announcer.announced(match->key)) offerer.learn(*own, *match);
+  std::shared_ptr<Exchange> own = announcer.on_match(*match);
   if (match->ruling == kChunked) flows_.run(match, std::move(own));
 }
 
 std::vector<std::shared_ptr<Exchange>> Roles::pending() const {
   std::vector<std::shared_ptr<Exchange>> all = flows_.pending();
-  for (const auto& exchange : announcer_.pending()) all.push_back(exchange);
+  for (const auto& entry : sides_) {
+    for (const auto& exchange : entry.second.announcer.pending()) all.push_back(exchange);
+  }
   for (const auto& exchange : courier_.pending()) all.push_back(exchange);
   return all;
 }
@@ -106,22 +132,29 @@ std::vector<std::shared_ptr<Exchange>> Roles::pending() const {
 std::vector<std::shared_ptr<Exchange>> Roles::give_up() {
   std::vector<std::shared_ptr<Exchange>> all = pending();
   flows_.give_up();
-  announcer_.give_up();
-  offerer_.give_up();
+  for (auto& entry : sides_) {
+    entry.second.announcer.give_up();
+    entry.second.offerer.give_up();
+  }
   courier_.give_up();
   return all;
 }
 
-void Roles::leave(bool holds_tables) {
+void Roles::leave(bool stays) {
   if (!courier_.idle() || std::exchange(leaving_, true)) return;
-  offerer_.report_progress();
-  mesh_.tell(kNegotiator, Type::kLeave, encode(uint8_t{holds_tables}));
+  side_in({});
+  for (auto& [group, side] : sides_) {
+    if (plan_.place_in(group, plan_.self) >= 0) side.offerer.report_progress();
+  }
+  for (int negotiator : std::set{kNegotiator, plan_.workers_beside(plan_.self)[0]}) {
+    mesh_.tell(negotiator, Type::kLeave, encode(uint8_t{stays}));
+  }
 }
 
 bool Roles::advance() {
   flows_.read_reports();
   if (!flows_.connected()) return mesh_.flush();
-  if (!negotiator_ && mesh_.has_left(kNegotiator) && !released_) {
+  if (plan_.self != kNegotiator && mesh_.has_left(kNegotiator) && !released_) {
     if (is_waiting()) {
       throw Failure(KPS_PEER_LOST, text(plan_.who(kNegotiator), " has finished and left the job."),
                     kNegotiator);
@@ -131,7 +164,7 @@ bool Roles::advance() {
   do {
     flows_.first().grant();
     if (released_ && !said_goodbye_ && !is_waiting() && flows_.wind_up() &&
-        (!negotiator_ || negotiator_->outlived_the_released())) {
+        (plan_.self != kNegotiator || negotiations_.outlived_the_released())) {
       said_goodbye_ = true;
       flows_.first().timeline().send();
       mesh_.say_goodbye();
@@ -144,8 +177,10 @@ void Roles::tick() {
   mesh_.tick();
   witness_.tick();
   courier_.tick();
-  offerer_.announce_older_than(now() - std::min(kOfferSeconds, plan_.stall_timeout / 10));
-  if (negotiator_) negotiator_->tick();
+  const double due = now() - std::min(kOfferSeconds, plan_.stall_timeout / 10);
+  for (auto& entry : sides_) entry.second.offerer.announce_older_than(due);
+  if (std::exchange(has_used_group_, false)) mesh_.tell(kNegotiator, Type::kBusy);
+  negotiations_.tick();
   if (mesh_.connected()) flows_.first().timeline().send();
   flows_.first().tick();
 }

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "negotiation/announcer.h"
-#include "negotiation/negotiator.h"
+#include "negotiation/negotiations.h"
 #include "negotiation/offerer.h"
 #include "node/flows.h"
 #include "status/witness.h"
@@ -25,12 +25,12 @@ class Roles : Transport::Receiver {
   Witness& witness() { return witness_; }
   Courier& courier() { return courier_; }
   // Of this task's own exchanges. Those whose data is flowing come first.
-  bool is_waiting() const { return !announcer_.idle() || flows_.is_waiting() || !courier_.idle(); }
+  bool is_waiting() const;
   std::vector<std::shared_ptr<Exchange>> give_up();
 
   void start();
   void begin(const std::shared_ptr<Exchange>& exchange);
-  void leave(bool holds_tables);
+  void leave(bool stays);
   std::optional<int> gave_notice() const { return gave_notice_; }
   // Does what has become possible, and returns whether more could be done without waiting.
   bool advance();
@@ -38,6 +38,16 @@ class Roles : Transport::Receiver {
   void tick();
 
  private:
+  // This worker's side of one group's negotiation.
+  struct Side {
+    Side(const Plan& plan, Transport& transport, Timeline& timeline, const Ranks& group)
+        : announcer(plan, transport, timeline), offerer(plan, transport, group) {}
+
+    Announcer announcer;
+    Offerer offerer;
+  };
+
+  Side& side_in(const Ranks& group);
   Bytes landing(int peer, const Header& header) override;
   void on_frame(int peer, const Header& header, Bytes payload) override;
   void on_match(Verdict verdict);
@@ -47,14 +57,14 @@ class Roles : Transport::Receiver {
   BlockPool pool_{kMaxChunk};  // Before the mesh, whose frames hold its blocks.
   Mesh mesh_;
   Flows flows_;
-  Announcer announcer_;
-  Offerer offerer_;
+  std::map<Ranks, Side> sides_;
   Courier courier_;
   Witness witness_;
-  std::optional<Negotiator> negotiator_;
+  Negotiations negotiations_;
   std::optional<TimelineFile> timeline_file_;
 
   std::optional<int> gave_notice_;
+  bool has_used_group_ = false;  // Since the last tick.
   bool leaving_ = false, released_ = false, said_goodbye_ = false;
 };
 

@@ -11,7 +11,7 @@ namespace kps {
 constexpr uint64_t kBefore = 4, kAfter = 4;
 
 void History::note(const Announce& announce) {
-  if (!announce.parties.empty() || announce.is_poll()) return;  // Not all workers make those.
+  if (!announce.among().empty() || announce.is_poll()) return;  // Not all workers make those.
   Entry& entry = entries_[count_++ % kKept];
   entry.key = announce.key;
   entry.title = announce.title;

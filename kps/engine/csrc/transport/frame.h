@@ -22,7 +22,7 @@ enum class Type : uint8_t {
   kAnnounce,
   kRetract,
   kDispute,
-  kRecall,  // Of all offers, or of the one whose id it carries.
+  kRecall,
   kProgress,
   kMatch,
   kLeave,
@@ -34,6 +34,7 @@ enum class Type : uint8_t {
   kSurvey,
   kAccount,
   kStall,
+  kBusy,  // This worker is at work in a group, which rank 0 may hear nothing else of.
   // From a worker to a relay of its host,
   kOffer,
   kWithdraw,

@@ -38,29 +38,30 @@ Links::Links(const Plan& plan, KeptLinks kept, Poller& poller, Connection::Handl
   if (plan.tls_key) TlsChannel::check_library();
   const int self = plan.self, host = plan.tasks[self].host;
   std::vector<int> relayed(plan.task_count());  // By worker of this host: for how many servers.
-  for (int server : plan.servers) {
+  for (int server : plan.shares->servers) {
     if (const int relay = plan.relay_for(server, host); relay >= 0) ++relayed[relay];
   }
   for (int peer = 0; peer < plan.task_count(); ++peer) {
     const bool relays = plan.relay_for(peer, host) == self;
     if (peer == self) continue;
     const bool is_first = plan.thread == 0;
-    if (is_first && (peer == kNegotiator || self == kNegotiator))
-      expected_.emplace_back(peer, kControl);
+    if (is_first && plan.has_control_link(self, peer)) expected_.emplace_back(peer, kControl);
     const bool serves = relays || plan.relay_for(self, plan.tasks[peer].host) == peer;
     const bool asks = is_first && (plan.asks(self, peer) || plan.asks(peer, self));
-    const int lanes = plan.share_memory(self, peer) ? relayed[self] || relayed[peer] || asks
-                      : serves                      ? plan.lanes
-                                                    : asks;
+    const int lanes =
+        plan.share_memory(self, peer)
+            ? plan.may_relay(self) || plan.may_relay(peer) || relayed[self] || relayed[peer] || asks
+        : serves ? plan.lanes
+                 : asks;
     for (int lane = 0; lane < lanes; ++lane) expected_.emplace_back(peer, lane);
   }
   // For each server: chunks being fetched from every worker, and chunks on their way back. As many
-  // as its window may be under way unasked.
+  // as its window may be under way unasked. One more server is for the groups within this host.
   const int workers_here = plan.workers_beside(self).size();
   if (plan.is_worker(self) && workers_here > 1) {
     const int chunks = plan.serves_on_one_host() ? kWindow : 2 * kLongWindow;
     arenas_[self] = std::make_unique<Arena>(
-        workers_here, relayed[self] * chunks * (workers_here + 3 + plan.lanes));
+        workers_here, (relayed[self] * chunks + kWindow) * (workers_here + 3 + plan.lanes));
   }
 }
 

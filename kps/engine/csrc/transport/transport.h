@@ -22,7 +22,7 @@ class Transport {
 
   virtual ~Transport() = default;
 
-  // To the negotiator or from it, past any data. It may be for this very task.
+  // To a negotiator or from one, past any data. It may be for this very task.
   virtual void tell(int peer, Type type, Bytes payload = {}) = 0;
   // A frame for this very task arrives before the call returns.
   virtual void send(int peer, Header header, Bytes payload = {}) = 0;

@@ -132,7 +132,9 @@ class Native(Protocol):
     def sample(self, variables: list[Any], strides: list[int]) -> Tensor:
         """Returns some of the variables' values, for `kps.collectives.guard.comparison`."""
 
-    def filled(self, gradients: Sequence[Tensor], variables: list[Any], name: str) -> list[Tensor]:
+    def filled(
+        self, gradients: Sequence[Tensor], variables: list[Any], options: Options
+    ) -> list[Tensor]:
         """Puts zeros in place of each gradient that is None here but not on all workers."""
 
     def start_early(
