@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from kps.frontends.keras.saving import load_model
     from kps.frontends.keras.tape import DistributedGradientTape
     from kps.one_line import distribute
+    from kps.own_loop import Loop
 
 __version__ = VERSION
 imports.follow("keras", "kps.frontends.all_layers")  # A script may make layers before `init`.
@@ -34,6 +35,7 @@ __all__ = [
     "DistributedGradientTape",
     "DistributedOptimizer",
     "KpsError",
+    "Loop",
     "MismatchError",
     "PeerLostError",
     "adapt",
@@ -70,6 +72,7 @@ _SUBMODULES = ("callbacks", "compression", "layers")
 _HOMES = {
     "DistributedGradientTape": "frontends.keras.tape",
     "DistributedOptimizer": "frontends.dispatch",
+    "Loop": "own_loop",
     "adapt": "frontends.keras.adapting",
     "allgather": "collectives.tensors",
     "allgather_object": "collectives.objects",

@@ -1,6 +1,7 @@
 """Settings, from `KPS_*` variables and from the keywords of `kps.init`."""
 
 import difflib
+import json
 import logging
 import os
 import re
@@ -16,6 +17,7 @@ from kps.log import logger
 LAUNCHER_PREFIX = "KPS_RUN_"
 # Set where `kps run` has made up the secret, which its user then does not know.
 MADE_SECRET_VARIABLE = LAUNCHER_PREFIX + "MADE_SECRET"
+OWN_VARIABLES = LAUNCHER_PREFIX + "OWN"  # See kps.cluster.torch_ranks.
 # The value of KPS_SECRET that opens a job on purpose.
 NO_SECRET = "none"
 # What the manual shows, or has shown, in a secret's place.
@@ -34,8 +36,16 @@ _SWITCH |= dict.fromkeys(("0", "false", "no", "off"), False)
 
 
 def environment() -> dict[str, str]:
-    """A copy of the process's environment, for a child process."""
-    return dict(os.environ)
+    """A copy of the process's environment, without what kps has set there for torch.
+
+    Those variables stay if a launcher has set them again since.
+    """
+    found = dict(os.environ)
+    changes = json.loads(found.pop(OWN_VARIABLES, "{}"))
+    signs = changes.keys() & {"WORLD_SIZE", "LOCAL_WORLD_SIZE", "TORCHELASTIC_RUN_ID"}
+    if all(found.get(name) == changes[name][1] for name in signs):
+        found |= {name: before for name, (before, _) in changes.items()}
+    return {name: value for name, value in found.items() if value is not None}
 
 
 def untyped(value: str) -> str:

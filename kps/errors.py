@@ -1,7 +1,7 @@
 """The errors that kps raises."""
 
 
-class KpsError(Exception):
+class KpsError(RuntimeError):
     """Base class of all kps errors."""
 
 

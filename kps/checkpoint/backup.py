@@ -1,4 +1,4 @@
-"""Saves the state of a `fit`, and finds the latest one among all workers' disks."""
+"""Saves the state of a `fit`, and resumes from it."""
 
 import contextlib
 import copy
@@ -9,12 +9,13 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from kps.checkpoint.files import CheckpointDirectory, DamagedError, Manifest, age_of
+from kps.checkpoint.files import CheckpointDirectory, DamagedError, Manifest
+from kps.checkpoint.keeper import Keeper
 from kps.checkpoint.tables import TableParts
-from kps.checkpoint.writer import Writer, brief
+from kps.checkpoint.writer import brief
 from kps.collectives import objects
 from kps.collectives.tensors import label_of
-from kps.errors import ConfigError, PeerLostError
+from kps.errors import ConfigError
 from kps.log import logger
 from kps.replica.interface import Callbacks, Logs, Order, Replica, Variable
 from kps.replica.state import Kind, Saved, state_of
@@ -57,16 +58,8 @@ class Resumption(NamedTuple):
     order: dict[str, Any] | None  # As `Order.order`.
 
 
-@encoding.message
-class _Offer(NamedTuple):
-    names: list[str]
-    steps: int | None
-
-
-class Backup:
-    """The checkpoints of one `fit`. Every worker has one, and rank 0's writes."""
-
-    _writer: Writer
+class Backup(Keeper):
+    """The checkpoints of one `fit`."""
 
     def __init__(
         self,
@@ -78,9 +71,10 @@ class Backup:
         each_epoch: bool,
         deletes: bool,
     ) -> None:
+        super().__init__(directory)
         self.each_epoch, self._deletes, self.file = each_epoch, deletes, file
-        self._directory, self._replica, self._callbacks = directory, replica, callbacks
-        self._job, self._parts = session.current(), TableParts(directory, replica.tables)
+        self._replica, self._callbacks = replica, callbacks
+        self._parts = TableParts(directory, replica.tables)
         self._state = state_of(replica, callbacks)
         self._trained = self._state.only(Kind.TRAINED)
         self._seeds: dict[int, Any] = {}  # By rank, as of the last `collect_seeds`.
@@ -89,8 +83,8 @@ class Backup:
 
     def begin(self, order: Order | None) -> None:
         """Called on every worker, also on one that joins late, once the model is built."""
-        self._order, self._writer = order, Writer(self._directory)
-        self._writer.keep_claim()
+        self._order = order
+        self._open()
         # Taken now, since a callback may freeze layers later and will do so again after a resume.
         self._outline = self.file.outline()
         self._note_non_finite()
@@ -99,33 +93,23 @@ class Backup:
 
     def restore(self, steps: int | None) -> Resumption | None:
         """Gives all workers and their callbacks the latest good checkpoint, if there is one."""
-        directory, job = self._directory, self._job
-        offers = objects.survey("the search for checkpoints", _Offer(self._take_stock(), steps))
-        holders = {name: rank for rank in reversed(offers) for name in offers[rank].names}
-        for name in sorted(holders, key=age_of, reverse=True):
-            loaded = self._load(name) if job.rank == holders[name] else None
-            if not (loaded := objects.survey("loading a checkpoint", loaded)[holders[name]]):
-                directory.damaged.add(name)
-                continue
-            manifest, best = loaded
-            self._state.load({"callbacks": manifest.callbacks, "best weights": best})
-            self._trained.sync_from(holders[name])
-            self._callbacks.make_up_best_weights(-1 if manifest.step else manifest.epoch)
-            self._note_non_finite()
-            step = manifest.step if manifest.order else _step_now(manifest, offers[0].steps)
-            if job.rank == 0:
-                position = f"epoch {manifest.epoch + 1}, batch {step + 1}"
-                logger.info("Resuming at %s, from %s/%s.", position, directory.path, name)
-            seeds = manifest.seeds or []
-            return Resumption(
-                manifest.epoch, step, manifest.metrics, seeds, manifest.logs, manifest.order
-            )
-        if holders:
-            advice = "To train from the start, move them away."
-            raise self._writer.fail(
-                ConfigError(f"Every checkpoint in {directory.path} is damaged. {advice}")
-            )
-        return None
+        if not (found := self._latest(self._load)):
+            return None
+        name, holder, (manifest, best) = found
+        self._state.load({"callbacks": manifest.callbacks, "best weights": best})
+        self._trained.sync_from(holder)
+        self._callbacks.make_up_best_weights(-1 if manifest.step else manifest.epoch)
+        self._note_non_finite()
+        step = manifest.step
+        if not manifest.order:
+            step = _step_now(manifest, objects.survey("the length of an epoch", steps)[0])
+        if self._job.rank == 0:
+            position = f"epoch {manifest.epoch + 1}, batch {step + 1}"
+            logger.info("Resuming at %s, from %s/%s.", position, self._directory.path, name)
+        seeds = manifest.seeds or []
+        return Resumption(
+            manifest.epoch, step, manifest.metrics, seeds, manifest.logs, manifest.order
+        )
 
     def collect_seeds(self) -> None:
         """Tells rank 0 the random state of each worker, for the next save. All present call it."""
@@ -172,17 +156,6 @@ class Backup:
             self._writer.start(functools.partial(_raise, error))
             self._writer.finish()
 
-    def check(self) -> None:
-        """Ends the job if its saves keep failing."""
-        if failure := self._writer.failure():
-            raise self._writer.fail(ConfigError(failure))
-
-    def finish_saving(self, occasion: str = "") -> str:
-        """Waits for the last save, and returns its path. Ends the job if that save has failed."""
-        if failure := self._writer.finish():
-            raise self._writer.fail(ConfigError(occasion + failure))
-        return f"{self._directory.path}/{self._writer.saved}"
-
     def conclude(self) -> None:
         """Called at the end of training. Ends the job unless its checkpoints may be let go of."""
         self.finish_saving()
@@ -201,34 +174,14 @@ class Backup:
             logger.warning("Cannot empty %s: %s.", self._directory.path, brief(error))
         self._writer.close(whole_job=self._job.rank == 0)
 
-    def _take_stock(self) -> list[str]:
-        """Claims the directory, and returns the checkpoints that this worker sees there."""
-        job, claim = self._job, self._writer.claim
-        try:
-            if job.rank == 0:
-                claim.hold()
-            else:
-                claim.check()
-            if self._replica.tables():
-                objects.survey("the wait for the servers of tables", None)
-                if job.rank == 0:
-                    self._parts.check_shared()
-            self._directory.refuse_misplaced()
-            return self._directory.names()
-        except PeerLostError:
-            raise
-        except ConfigError as error:
-            raise self._writer.fail(error) from None
-        except Exception as error:
-            problem = f"{job.name} cannot use {self._directory.path}: {brief(error)}."
-            raise self._writer.fail(ConfigError(problem)) from error
+    def _check_directory(self) -> None:
+        if self._replica.tables():
+            objects.survey("the wait for the servers of tables", None)
+            if self._job.rank == 0:
+                self._parts.check_shared()
 
     def _own_seeds(self) -> Any:
         return self._state.only("seeds").save()["seeds"]
-
-    def _make_room(self) -> None:
-        self._writer.claim.hold()
-        self._directory.tidy()
 
     def _write(self, name: str, manifest: Manifest, weights: bytes, inherited: list[str]) -> str:
         if not manifest.tables:
@@ -245,39 +198,18 @@ class Backup:
         bad = (v for v in variables if _count_non_finite(v) > self._tolerated.get(id(v), 0))
         return next((label_of(variable) or "a variable" for variable in bad), "")
 
-    def _load(self, name: str) -> tuple[Manifest, Any] | None:
-        where, replica = f"{self._directory.path}/{name}", self._replica
-        try:
-            with self._directory.open(name) as (manifest, weights, folder):
-                extras = self.file.load(weights, manifest)
-            self._parts.check_fit(manifest.tables)
-            if replica.updates() != manifest.updates:  # Keras only warns.
-                raise ValueError("its optimizer is not this one")
-            # Formats 1 and 2 were written without this check.
-            if not folder and (label := self._first_non_finite(self._trained.variables())):
-                raise DamagedError(f"its {label} is not finite")
-            if manifest.tables:
-                self._parts.load(folder, manifest.tables)
-            self._state.load(extras)
-        except PeerLostError:
-            raise
-        except DamagedError as damage:
-            logger.warning("%s is damaged: %s. Trying the one before it.", where, damage)
-            return None
-        except ConfigError as error:
-            raise self._writer.fail(error) from None
-        except ValueError as error:
-            problem = (
-                f"{where} does not fit this model: {brief(error)}.\n"
-                "  Its files are kept. Build the model as it was, or use another backup_dir."
-            )
-            raise self._writer.fail(ConfigError(problem)) from error
-        except Exception as error:  # It may be good, so an older one must not take its place.
-            problem = (
-                f"{self._job.name} cannot read {where}: {brief(error)}.\n"
-                "  Its files are kept. Make them readable, or move them away."
-            )
-            raise self._writer.fail(ConfigError(problem)) from error
+    def _load(self, name: str) -> tuple[Manifest, Any]:
+        with self._directory.open(name) as (manifest, weights, folder):
+            extras = self.file.load(weights, manifest)
+        self._parts.check_fit(manifest.tables)
+        if self._replica.updates() != manifest.updates:  # Keras only warns.
+            raise ValueError("its optimizer is not this one")
+        # Formats 1 and 2 were written without this check.
+        if not folder and (label := self._first_non_finite(self._trained.variables())):
+            raise DamagedError(f"its {label} is not finite")
+        if manifest.tables:
+            self._parts.load(folder, manifest.tables)
+        self._state.load(extras)
         return manifest, extras["best weights"]
 
 

@@ -16,8 +16,11 @@ from kps.storage.parts import CHECKPOINT
 
 FORMAT = 3
 _MANIFEST, _WEIGHTS = "manifest.json", "model.weights.h5"
+LOOP_STATE = "state.npz"  # In place of the weights, for `kps.Loop`.
 _EXAMPLE = "checkpoint-000000000-0000-00000000"
-_INSIDE = re.compile(rf"({UNFINISHED})?(manifest\.json|model\.weights\.h5|rows-[0-9a-f]{{8}}-\d+)")
+_INSIDE = re.compile(
+    rf"({UNFINISHED})?(manifest\.json|model\.weights\.h5|state\.npz|rows-[0-9a-f]{{8}}-\d+)"
+)
 # Formats 1 and 2 have no folders. The names of their files begin with that of the checkpoint.
 _FLAT = re.compile(rf"(?:{UNFINISHED})?({CHECKPOINT})\.(?:weights\.h5|json|(rows)-\d+)")
 
@@ -64,7 +67,8 @@ class CheckpointDirectory:
         damaged: The checkpoints that have failed to load.
     """
 
-    def __init__(self, path: str, storage: Storage) -> None:
+    def __init__(self, path: str, storage: Storage, weights: str = _WEIGHTS) -> None:
+        self._weights = weights
         self.path, self.location, self.storage = path, located(path), storage
         self.damaged: set[str] = set()
 
@@ -108,7 +112,7 @@ class CheckpointDirectory:
         previous = self.newest()
         for file in inherited:
             self.storage.duplicate(file, f"{name}/{Path(file).name}")
-        with self.storage.writing(f"{name}/{_WEIGHTS}") as path:
+        with self.storage.writing(f"{name}/{self._weights}") as path:
             path.write_bytes(weights)
         digest = hashlib.sha256(weights).hexdigest()
         fields = {"format": FORMAT, "weights_sha256": digest, **manifest._asdict()}
@@ -119,12 +123,14 @@ class CheckpointDirectory:
     @contextlib.contextmanager
     def open(self, name: str) -> Iterator[tuple[Manifest, Path, str]]:
         """Yields the checked manifest, a local path of the checked weights, and their folder."""
-        folder, manifest, weights = name, _MANIFEST, _WEIGHTS
+        folder, manifest, weights = name, _MANIFEST, self._weights
         if f"{name}.json" in self.storage.names():
             folder, manifest, weights = "", f"{name}.json", f"{name}.weights.h5"
         with self.storage.reading(str(Path(folder, manifest))) as path:
             fields = _checked(path.read_bytes(), f"{self.path}/{name}")
-        if weights not in self.storage.names(folder):
+        if weights not in (present := self.storage.names(folder)):
+            if {_WEIGHTS, LOOP_STATE} & set(present):
+                raise ValueError("only one of the two is a kps.Loop's")
             raise DamagedError("its weights file is missing")
         with self.storage.reading(str(Path(folder, weights))) as path:
             if _digest_of(path) != fields["weights_sha256"]:
@@ -137,7 +143,7 @@ class CheckpointDirectory:
 
     def _is_checkpoint(self, folder: str) -> bool:
         with contextlib.suppress(NotADirectoryError, PermissionError):
-            return {_MANIFEST, _WEIGHTS} <= set(self.storage.names(folder))
+            return {_MANIFEST, self._weights} <= set(self.storage.names(folder))
         return False
 
     def _keep_only(self, kept: list[str]) -> None:

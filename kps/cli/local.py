@@ -9,7 +9,7 @@ import sys
 
 from kps import config
 from kps.cli.supervisor import Launch
-from kps.cluster import nesting
+from kps.cluster import nesting, torch_ranks
 from kps.cluster.resolver import SLOT_VARIABLE, SLOTS_VARIABLE
 from kps.cluster.tasks import WORKER_TYPES, Cluster
 from kps.errors import ConfigError
@@ -33,11 +33,19 @@ def job(
     counts = {"worker": workers, "ps": servers or 0}
     _refuse_crowd(sum(counts.values()))
     cluster = {kind: [_reserve(stack) for _ in range(n)] for kind, n in counts.items() if n}
+    host, _, port = _reserve(stack).rpartition(":")
+
+    def of_torch(rank: int) -> dict[str, str]:
+        place = torch_ranks.Place(rank, workers, rank, workers)
+        return torch_ranks.variables(place, host, environment, port)
+
     return [
         Launch(
             f"{kind} {index}",
             SERVER if kind == "ps" else command,
-            environment | {"TF_CONFIG": tf_config(cluster, kind, index)},
+            environment
+            | {"TF_CONFIG": tf_config(cluster, kind, index)}
+            | ({} if kind == "ps" else of_torch(index)),
             serves=kind == "ps",
         )
         for kind, count in counts.items()
@@ -53,11 +61,20 @@ def task(cluster: Cluster, slots: int, command: list[str], extra: dict[str, str]
             Launch(me.name, command if me.type == "evaluator" else SERVER, shared_by(1) | extra)
         ]
     _refuse_crowd(slots)
+    environment = shared_by(slots) | extra
+    workers = [each for each in cluster.tasks if each.type in WORKER_TYPES]
+    node, first = workers.index(me), workers[0].address
+
+    def of_torch(slot: int) -> dict[str, str]:
+        place = torch_ranks.Place(node * slots + slot, len(workers) * slots, slot, slots)
+        is_set = slots == 1 and "RANK" in environment
+        return {} if is_set or not first else torch_ranks.variables(place, first.host, environment)
+
     return [
         Launch(
             me.name if slots == 1 else f"{me.name}.{slot}",
             command,
-            shared_by(slots) | extra | {SLOT_VARIABLE: str(slot), SLOTS_VARIABLE: str(slots)},
+            environment | of_torch(slot) | {SLOT_VARIABLE: str(slot), SLOTS_VARIABLE: str(slots)},
         )
         for slot in range(slots)
     ]

@@ -38,6 +38,7 @@ import json, keras, tensorflow as tf
 build, backend = tf.sysconfig.get_build_info(), keras.backend.backend()
 print(json.dumps([tf.__version__, build, keras.__version__, backend]))
 """
+_KERAS = "import json, keras; print(json.dumps([keras.__version__, keras.backend.backend()]))"
 _ON_GPU = """
 import tensorflow as tf
 tf.config.set_soft_device_placement(False)
@@ -109,10 +110,23 @@ def run(trains: bool) -> Iterator[Check]:
     others = [name for name in _OTHERS if importlib.util.find_spec(name)]
     if others and not importlib.util.find_spec("tensorflow"):
         yield Check("TensorFlow", "skip", "not installed.")
+        yield _keras_on(others)
     else:
         yield from _tensorflow()
     for name in others:
         yield _other(name)
+
+
+def _keras_on(others: list[str]) -> Check:
+    """Keras asks for TensorFlow unless it is told otherwise."""
+    if not importlib.util.find_spec("keras"):
+        return Check("Keras", "skip", "not installed.")
+    output, problem = _python("-c", _KERAS)
+    if problem:
+        fix = " or ".join(f"KERAS_BACKEND={name}" for name in others)
+        return Check("Keras", "FAIL", f"`import keras` fails: {problem}", f"Set {fix}.")
+    version, backend = json.loads(output.splitlines()[-1])
+    return judge_keras(version, backend, "")
 
 
 def _other(name: str) -> Check:
@@ -129,6 +143,10 @@ def _other(name: str) -> Check:
 
 def _tensorflow() -> Iterator[Check]:
     output, problem = _python("-c", _FACTS)
+    if missing := re.search(r"No module named '(jax|torch)'", problem):
+        fix = f"Install {missing[1]}, or set KERAS_BACKEND=tensorflow."
+        yield Check("Keras", "FAIL", f"`import keras` fails: {problem}", fix)
+        return
     if problem:
         yield Check(
             "TensorFlow", "FAIL", problem, "pip install 'tensorflow>=2.16,<2.23' 'keras>=3.8'"

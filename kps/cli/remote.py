@@ -13,6 +13,7 @@ from collections import Counter
 from kps import config
 from kps.cli import local
 from kps.cli.supervisor import Launch
+from kps.cluster import torch_ranks
 from kps.cluster.ranked import PORTS
 from kps.cluster.tasks import Address
 from kps.control import network
@@ -34,10 +35,10 @@ def job(
     workers: list[str], servers: list[str], command: list[str], ssh: str, extra: dict[str, str]
 ) -> list[Launch]:
     """The hosts are ssh destinations. Each needs this Python and directory at the same path."""
-    if (count := len(workers + servers)) > len(PORTS):
+    if (count := len(workers + servers)) >= len(PORTS):
         raise ConfigError(
-            f"The hosts have {count} slots, but `kps run` starts at most {len(PORTS)} tasks. Use "
-            "only the first N with -np N."
+            f"The hosts have {count} slots, but `kps run` starts at most {len(PORTS) - 1} tasks. "
+            "Use only the first N with -np N."
         )
     for host, slots in Counter(workers + servers).items():
         if slots > local.MOST_PROCESSES:
@@ -58,7 +59,8 @@ def job(
             h: outward for h in here if network.is_loopback(network.resolve(names[h]) or "::1")
         }
 
-    ports = iter(random.sample(PORTS, count))
+    ports = iter(random.sample(PORTS, count + 1))
+    torchs_port = str(next(ports))
     roles = {kind: hosts for kind, hosts in (("worker", workers), ("ps", servers)) if hosts}
     cluster = {
         k: [str(Address(names[h], next(ports))) for h in hosts] for k, hosts in roles.items()
@@ -72,14 +74,16 @@ def job(
     launches = []
     for kind, hosts in roles.items():
         for index, host in enumerate(hosts):
+            own = {"TF_CONFIG": local.tf_config(cluster, kind, index)}
+            if kind == "worker":
+                place = torch_ranks.Place.among([names[each] for each in workers], index)
+                own |= torch_ranks.variables(place, names[workers[0]], extra, torchs_port)
             # On standard input, so the secret is on no command line and no shell sees the rest.
             orders = {
                 "command": local.SERVER if kind == "ps" else command,
                 "directory": os.getcwd(),
                 "workers": max(1, workers.count(host)),
-                "environment": forwarded
-                | extra
-                | {"TF_CONFIG": local.tf_config(cluster, kind, index)},
+                "environment": forwarded | extra | own,
             }
             agent = _AGENT if host in here else [*client, host, f"exec {shlex.join(_AGENT)}"]
             launches.append(

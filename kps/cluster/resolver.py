@@ -4,6 +4,7 @@ import dataclasses
 import os
 from typing import Any
 
+from kps import config
 from kps.cluster import nesting, ranked
 from kps.cluster.byteps import from_byteps
 from kps.cluster.tasks import WORKER_TYPES, Cluster
@@ -30,7 +31,7 @@ class ClusterResolver:
         Raises:
             ConfigError: The environment is malformed.
         """
-        env = Variables(os.environ)
+        env = Variables(config.environment())
         if asks_to_be_alone(env):
             return cls(Cluster())
         cluster = from_tf_config(os.environ.get("TF_CONFIG", ""))

@@ -134,6 +134,12 @@ def loaded() -> list[Backend]:
     return [*map(_backend, names), for_arrays()]
 
 
+def check_gpus() -> None:
+    """Makes each framework's check of its GPU path now. That needs all workers, the first time."""
+    for name in filter(sys.modules.get, _FRAMEWORKS):
+        importlib.import_module(f"kps.ops.{name}.gpu_check").check.working_ways()
+
+
 def for_arrays() -> Backend:
     return _backend("numpy")
 

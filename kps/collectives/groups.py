@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Iterable
 
-from kps.collectives.backend import is_tracing
+from kps.collectives.backend import check_gpus, is_tracing
 from kps.errors import ConfigError
 from kps.runtime import session
 from kps.runtime.groups import EVERYONE, Chosen, Group, present_workers
@@ -26,6 +26,8 @@ def group(ranks: Iterable[int]) -> Group:
     if not chosen or len(set(chosen)) < len(chosen):
         raise ValueError(f"A group needs one rank or more, each once, but got {chosen}.")
     job.stay_for_groups()
+    if job.has_gpus:
+        check_gpus()
     workers = None
     if job.replay:  # A newcomer is told who had those ranks.
         workers = job.together("kps.group", present_workers)

@@ -35,6 +35,7 @@ class Request:
     room: Tensor = None  # Its buffer there, if it is to outlast the computation that starts it.
     group: Group = EVERYONE
     timeout: float = 0
+    output: Tensor = None  # For an even gather on torch: a vector in host memory.
 
     def options(self) -> dict[str, Any]:
         """The keyword arguments of `kps.engine.exchange.Exchange`."""

@@ -79,6 +79,7 @@ class Engine:
         if not self.handle:
             raise to_exception(error)
         self.who = "This task"
+        self.is_lenient = False  # Whether an exchange that a loss has failed counts as cancelled.
         self._closing = threading.RLock()
         # By id: what holds memory that it may write to, even if its owner has dropped that.
         self.in_flight: dict[int, object] = {}
@@ -166,6 +167,9 @@ class Engine:
 
     def set_earlier_steps(self, steps: int) -> None:
         self.library.kps_set_earlier_steps(self.handle, steps)
+
+    def note_script(self, script: str, started: int) -> None:
+        self.library.kps_note_script(self.handle, script.encode(errors="replace"), started)
 
     def note_stacks(self, stacks: bytes) -> None:
         self.library.kps_note_stacks(self.handle, stacks)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from kps.engine.codecs import UNCOMPRESSED, Codec
 from kps.engine.engine import SIGNAL_SECONDS, Engine, to_exception
 from kps.engine.library import DTYPES, OPAQUE, THIS_HOST, CError, CRequest, CTensor, Op, Outcome
+from kps.errors import PeerLostError
 
 _PENDING, _DONE = Outcome.PENDING, Outcome.DONE  # An enum's members are slow to look up.
 
@@ -126,7 +127,11 @@ class Exchange:
             if outcome == Outcome.FAILED:
                 error = CError()
                 self._engine.library.kps_exchange_error(self._handle, error)
-                raise to_exception(error)
+                failure = to_exception(error)
+                if not (self._engine.is_lenient and isinstance(failure, PeerLostError)):
+                    raise failure
+                self._engine.library.kps_keep_input(self._handle)
+                self.was_cancelled = True
         except BaseException:
             self.__exit__()
             raise
@@ -145,6 +150,9 @@ class Exchange:
     def is_over(self, seconds: float = 0) -> bool:
         """After waiting for at most so long. If so, entering it takes no time."""
         return bool(self._engine.library.kps_wait(self._handle, seconds) != _PENDING)
+
+    def signal_when_over(self, eventfd: int) -> None:
+        self._engine.library.kps_signal_when_over(self._handle, eventfd)
 
     def gathered(self) -> tuple[int, dict[int, int]]:
         """The address of a gather's result, and how many of its rows each rank gave."""

@@ -154,6 +154,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "kps_set_earlier_steps": (None, c_void_p, c_uint64),
     "kps_survey": (None, c_void_p, c_int32),
     "kps_accounts": (c_uint64, c_void_p, c_int32, c_char_p, c_uint64),
+    "kps_note_script": (None, c_void_p, c_char_p, c_int64),
     "kps_note_stacks": (None, c_void_p, c_char_p),
     "kps_dump_stacks_on": (None, c_int32, c_int32),
     "kps_add_checkers": (c_int32, c_int32),

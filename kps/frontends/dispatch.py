@@ -29,12 +29,13 @@ def DistributedOptimizer(
     """Makes `optimizer` apply the mean of all workers' gradients.
 
     In Keras, each worker counts by its part of the compiled loss: its rows, unmasked positions or
-    weights. In plain PyTorch all count alike. The mean is taken first, so clipping, weight decay
+    weights. In a loop of your own all count alike, unless that is a
+    `kps.Loop`. The mean is taken first, so clipping, weight decay
     and loss scaling see what they would see in one process with the joined batch.
 
     Args:
-        optimizer: Any Keras optimizer or the name of one, or a `torch.optim.Optimizer`. It may
-            have state.
+        optimizer: Any Keras optimizer or the name of one, a `torch.optim.Optimizer`, or an Optax
+            transformation. It may have state.
         compression: One of `kps.compression`, for gradients that travel between hosts.
         mode: With `"async"`, a worker applies its own gradients, pushes the change of its weights
             and pulls the servers' weights, without waiting for the others. With `"local"`, each
@@ -53,11 +54,14 @@ def DistributedOptimizer(
 
     Returns:
         `optimizer` itself. It keeps its class and its state, and is saved as a plain optimizer.
+        For Optax, a new transformation with the same state.
     """
     options = Options(checked_name(name), codec=codec_of(compression), weighs=True)
-    front = _module("torch.optimizer" if _is_torch(optimizer) else "keras.optimizer")
+    is_optax = all(callable(getattr(optimizer, each, None)) for each in ("init", "update"))
+    home = "jax" if is_optax else "torch" if _is_torch(optimizer) else "keras"
+    front = _module(f"{home}.optimizer")
     outer = outer_optimizer
-    if outer is not None:
+    if outer is not None and not is_optax:
         home = (
             "torch"
             if _is_torch(outer) or (_is_torch(optimizer) and "keras" not in sys.modules)
@@ -70,7 +74,7 @@ def DistributedOptimizer(
 @not_rewritten
 def broadcast_variables(
     variables: Any, root_rank: int = 0, *, name: str | None = None, group: Group | None = None
-) -> None:
+) -> Any:
     """Gives `variables` the root's values on every worker.
 
     Where they are all the weights of a Keras model, an eager call also gives it the root's
@@ -79,18 +83,25 @@ def broadcast_variables(
 
     Args:
         variables: Keras or TensorFlow variables, such as `model.variables`. Or PyTorch's: a module,
-            its `state_dict()`, its parameters, or an optimizer.
+            its `state_dict()`, its parameters, or an optimizer. Or a pytree of JAX's arrays.
         root_rank: The worker that sends.
         name: As for `push_pull`.
         group: As for `push_pull`.
+
+    Returns:
+        For a pytree, the root's, since JAX's arrays cannot change. Otherwise None.
     """
     variables = list(variables) if isinstance(variables, Iterator) else variables
+    if (jax := sys.modules.get("jax")) and any(
+        isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(variables)
+    ):
+        return _module("jax.optimizer").broadcast_variables(variables, root_rank, name, group)
     first = next(iter(variables.values()), None) if isinstance(variables, Mapping) else variables
     while isinstance(first, list | tuple) and first:
         first = first[-1]
     has_keras = "keras" in sys.modules or "tensorflow" in sys.modules
     if _is_torch(first) or ("torch" in sys.modules and not has_keras):
-        return _module("torch.variables").broadcast_variables(variables, root_rank, name, group)  # type: ignore[no-any-return]
+        return _module("torch.variables").broadcast_variables(variables, root_rank, name, group)
     _module("keras.spreading").broadcast_variables(variables, root_rank, name=name, group=group)
 
 

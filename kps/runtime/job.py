@@ -22,6 +22,7 @@ from kps.errors import ConfigError, KpsError, PeerLostError, TerminatedError
 from kps.log import logger
 from kps.runtime import files, launcher, planning, regrouping
 from kps.runtime.control_plane import ControlPlane
+from kps.runtime.own_step import OwnStep
 from kps.runtime.signals import TERMINATED_STATUS, Termination
 from kps.status.monitor import Monitor
 from kps.status.picture import Picture, listed
@@ -61,6 +62,7 @@ class Job:
 
     Attributes:
         id: The same on all its tasks, in every generation. Empty if there are no others.
+        ip: The address that its data port listens on.
         first_size: The number of workers when this one came, or 0 before that.
         size_known_to_script: What `kps.size()` has last returned outside `fit`, or 0.
         places: By rank, each worker's number on its machine, and how many that has.
@@ -72,6 +74,8 @@ class Job:
         on_change: Called whenever `rank` and `size` may have changed.
         abandoned_fit: Ends a fit on all workers, once the script has caught its exception here.
         dealing: What `kps.distribute()` has asked for, if the script has called it.
+        own_step: The step of a `kps.Loop` whose body the script is in.
+        has_dealt_rows: Whether such a loop has finished a pass.
         unfinished: Whatever may have work in flight when the script ends.
     """
 
@@ -97,7 +101,8 @@ class Job:
         self.optimizer_numbers = itertools.count(1)
         self._cluster = cluster
         self._engine: Engine | None = None
-        self._has_groups = False
+        self.own_step: OwnStep | None = None
+        self.has_dealt_rows = self._has_groups = False
         self._plan: Plan | None = None
         self._monitor: Monitor | None = None
         self._earlier = CStats()  # The totals of earlier generations.
@@ -170,6 +175,15 @@ class Job:
         for settle in () if self.forked else SETTLERS:
             settle()
 
+    def refuse_sum_of_parts(self) -> None:
+        """Called before a sum or a mean that the script has asked for."""
+        if self.has_dealt_rows and self.replay and not self.own_step:
+            raise ConfigError(
+                "Under KPS_MIN_WORKERS, a sum or mean after loop.batches would lack the rows of "
+                "any worker that was lost meanwhile.\n  Pass each step's value to loop.log, and "
+                "read loop.logs. For what does not come from the rows, use kps.allgather."
+            )
+
     def refuse_child(self) -> None:
         if self.forked:
             raise ConfigError(
@@ -204,10 +218,10 @@ class Job:
         version = f"{VERSION} (wire {library.load().kps_wire_version()})"
         self._control = control = ControlPlane(cluster, settings, version, self._resources)
         self._monitor = control.monitor
-        self._ip, host = endpoints.for_data(cluster, settings)
-        control.monitor.export(self._ip)
-        self._engine = planning.open_engine(cluster, settings, self._ip)
-        address = str(control.sockets.own_address(self._ip, host)) if settings.min_workers else ""
+        self.ip, host = endpoints.for_data(cluster, settings)
+        control.monitor.export(self.ip)
+        self._engine = planning.open_engine(cluster, settings, self.ip)
+        address = str(control.sockets.own_address(self.ip, host)) if settings.min_workers else ""
         self._member = planning.member(cluster, settings, self._engine, host, address)
         return control
 
@@ -290,7 +304,7 @@ class Job:
             False if `unless` came true before there was one.
         """
         assert self.presence
-        fresh = planning.open_engine(self._cluster, self.settings, self._ip)
+        fresh = planning.open_engine(self._cluster, self.settings, self.ip)
         with contextlib.ExitStack() as closing:
             closing.callback(fresh.close)
             self._hands_over = leaving = self.termination.requested

@@ -182,6 +182,15 @@ class ReplayLog:
         if (epoch, phase, step) != self._at[1:4]:
             self._at, self._lasting = Position(self._at.point, epoch, phase, step), lasting
 
+    def suspend(self, is_on: bool) -> None:
+        """Meanwhile calls have no position, and a loss gives them only this worker's own values."""
+        self._nested = self._job.engine.is_lenient = is_on
+        self._job.engine.library.kps_add_checkers(1 if is_on else -1)
+
+    def repeat(self) -> None:
+        """Goes back to the start of the section, which no worker has completed."""
+        self._at = self._at._replace(call=0)
+
     def outcome(self) -> tuple[Any, Any] | None:
         """Returns the arguments of the others' `exit`, if they have ended this fit.
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from kps import config
 from kps.clock import Clock
-from kps.cluster.tasks import Cluster
+from kps.cluster.tasks import SERVING_TYPES, Cluster
 from kps.control.keys import Keys
 from kps.control.status_server import StatusServer
 from kps.engine.engine import Engine, Plan
@@ -52,7 +53,9 @@ class Monitor:
     ) -> None:
         self.between: Callable[[], Picture] = lambda: Picture("starting")
         self._cluster, self._settings, self._tell = cluster, settings, tell
-        self._keys = keys
+        self._keys, self._started = keys, int(time.time())
+        # Without its arguments, which may hold a token.
+        self._script = "" if cluster.me.type in SERVING_TYPES else "".join(sys.argv[:1])
         is_unknown = config.environment().get(config.MADE_SECRET_VARIABLE)
         self.server = StatusServer(cluster, "" if is_unknown else keys.for_status(), self.answer)
         self._stacks = Stacks()
@@ -85,6 +88,7 @@ class Monitor:
         names, addresses = [p.name for p in plan.peers], [p.address for p in plan.peers]
         roll = Roll(names, addresses, plan.workers, plan.generation)
         engine.note_stacks(b"")
+        engine.note_script(self._script, self._started)
         self._followed = _Followed(engine, roll, plan.me)
 
     def answer(self) -> str:
@@ -222,6 +226,8 @@ class Monitor:
             latest = (
                 Picture("failed", self._error.split("\n")[0]) if self._error else self.between()
             )
+        if latest.started is None:
+            latest = dataclasses.replace(latest, script=self._script or None, started=self._started)
         with self._taken:
             self._latest, self._wanted = (time.monotonic(), latest), False
             self._taken.notify_all()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -37,6 +38,8 @@ class Picture:
     why: str = ""
     generation: int = 0
     tasks: list[TaskView] = dataclasses.field(default_factory=list)
+    script: str | None = None
+    started: int | None = None  # In Unix time: when its oldest task began to join.
 
     def to_json(self) -> str:
         return json.dumps(self, default=vars)
@@ -58,10 +61,10 @@ class Roll:
 
 
 def negotiations(accounts: Iterable[Account]) -> Account:
-    """Rank 0's word on who has left, and on who waits for whom."""
-    return next(
-        filter(None, (each["negotiations"] for each in accounts)), {"left": [], "waits": []}
-    )
+    """The negotiators' word on who has left, and on who waits for whom."""
+    each = [account["negotiations"] for account in accounts]
+    waits = sorted((wait for own in each for wait in own["waits"]), key=lambda w: w["seconds"])
+    return {"left": sorted({rank for own in each for rank in own["left"]}), "waits": waits}
 
 
 def of_running(roll: Roll, accounts: Sequence[Account]) -> Picture:
@@ -94,7 +97,11 @@ def of_running(roll: Roll, accounts: Sequence[Account]) -> Picture:
         return TaskView(roll.names[task], rank, roll.addresses[task], state, **seen)
 
     why = "" if 0 in by_task else f"{roll.names[0]}, which asks the others, does not answer"
-    return Picture("running", why, roll.generation, list(map(view, range(len(roll.names)))))
+    scripts = list(filter(None, (by_task[task]["script"] for task in sorted(by_task))))
+    script = next(filter(None, (each["path"] for each in scripts)), None)
+    started = min((each["started"] for each in scripts), default=None)
+    tasks = list(map(view, range(len(roll.names))))
+    return Picture("running", why, roll.generation, tasks, script, started)
 
 
 def listed(names: Sequence[str]) -> str:
@@ -139,6 +146,11 @@ def in_words(picture: Picture) -> str:
     ]
     if picture.generation > 1:
         lines[0] += f" Changes of members so far: {picture.generation - 1}."
+    if picture.started is not None:
+        when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(picture.started))
+        lines.append(
+            f"It began at {when}{f', and runs {picture.script}' if picture.script else ''}."
+        )
     lines += [*(table if picture.tasks else []), *waits_in_words(picture)]
     idle = min((task.seconds_since_step or 0 for task in picture.tasks if task.step), default=0)
     if idle > _IDLE_SECONDS:

@@ -34,16 +34,16 @@ def sync_from(state: State, leader: int, drifted: list[int]) -> None:
         return
     trainable = set(map(id, replica.trainable_weights()))
     own = [
-        (label_of(v), id(v) in trainable, _is_rounding(before[id(v)], np.asarray(v.numpy())))
+        (label_of(v), id(v) in trainable, is_rounding(before[id(v)], np.asarray(v.numpy())))
         for v in differing.get(job.rank, ())
         if id(v) in before
     ]
     reports = objects.survey("the comparison of drifts", own)
     drifts = [(rank, *drift) for rank, theirs in reports.items() for drift in theirs]
-    for rank, label, trains, is_rounding in drifts:
+    for rank, label, trains, is_small in drifts:
         # A step that was made again after a loss may have changed such a weight twice.
         may_differ = not trains and job.generation and job.generation.number > 1
-        if not (is_rounding or may_differ):
+        if not (is_small or may_differ):
             problem = f"{label} differs between rank {leader} and rank {rank} after this epoch."
             raise job.fail(MismatchError(f"{problem}\n  {_DRIFTED if trains else _NOT_COMBINED}"))
     if drifts and job.rank == 0:
@@ -56,7 +56,7 @@ def sync_from(state: State, leader: int, drifted: list[int]) -> None:
         )
 
 
-def _is_rounding(own: Any, leaders: Any) -> bool:
+def is_rounding(own: Any, leaders: Any) -> bool:
     if "float" not in str(own.dtype):
         return False
     tolerance = _MOST_DRIFT if own.itemsize > 2 else _MOST_DRIFT_IN_16_BITS

@@ -152,6 +152,7 @@ inline int await(kps_exchange* exchange) {
   while ((outcome = kps_wait(exchange, 60)) == KPS_PENDING) continue;
   if (outcome == KPS_FAILED && kps_add_checkers(0) == 0)
     throw std::runtime_error(error_of(exchange));
+  if (outcome == KPS_FAILED) kps_keep_input(exchange);
   return outcome;
 }
 

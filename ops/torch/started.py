@@ -22,6 +22,8 @@ class TensorExchange(Exchange):
         inputs = [_plain(each, request.on_gpu) for each in request.tensors]
         keeps = request.in_place or request.op in GATHERS  # Those never write.
         self._outputs = inputs if keeps else list(map(torch.empty_like, inputs))
+        if request.output is not None:
+            self._outputs = [request.output]
         buffers = [
             Buffer((a, b), a.data_ptr(), b.data_ptr(), a.nbytes, name_of(a.dtype), a.shape)
             for a, b in zip(inputs, self._outputs, strict=True)
@@ -39,6 +41,8 @@ class TensorExchange(Exchange):
             if request.on_gpu:
                 self.collect(devices.stream())
                 devices.used_on_stream([self._room, *outputs])
+            elif request.output is not None:
+                return outputs
             elif request.op in (Op.GATHER, Op.ALLTOALLV):
                 address, counts = self.gathered()
                 splits = [each.new_tensor([*counts.values()]) for each in outputs[:-1]]

@@ -182,6 +182,11 @@ uint64_t kps_accounts(kps_engine* engine, int32_t last, char* json, uint64_t roo
   return 0;
 }
 
+void kps_note_script(kps_engine* engine, const char* script, int64_t started) try {
+  if (engine->node) engine->node->board().note_script(script, started);
+} catch (...) {
+}
+
 void kps_note_stacks(kps_engine* engine, const char* stacks) try {
   if (engine->node) engine->node->board().note_stacks(stacks);
 } catch (...) {

@@ -218,6 +218,8 @@ KPS_API void kps_survey(kps_engine* engine, int32_t in_full);
 // A JSON list of the answers so far, or with `last` of the accounts given when the job failed: all
 // on rank 0, and elsewhere this task's. Returns its size, and writes it if that is at most `room`.
 KPS_API uint64_t kps_accounts(kps_engine* engine, int32_t last, char* json, uint64_t room);
+// What this task runs, and since when in Unix time, for its account.
+KPS_API void kps_note_script(kps_engine* engine, const char* script, int64_t started);
 // Python calls this twice a second. When it cannot, the engine raises `signal` on its own thread
 // to get the stacks, and reads them from `fd`.
 KPS_API void kps_note_stacks(kps_engine* engine, const char* stacks);

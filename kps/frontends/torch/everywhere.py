@@ -36,11 +36,16 @@ _plain_forward = torch.nn.SyncBatchNorm.forward
 @functools.wraps(_plain_forward)
 def _forward(self: Any, input: Any) -> Any:
     """With no process group, torch's own would use this worker's statistics and say nothing."""
-    if not (self.training and session.has_peers()) or torch.distributed.is_initialized():
+    group = self.process_group or torch.distributed.group.WORLD
+    members = getattr(group, "members", None)  # On the "kps" back end, where the CPU will do too.
+    is_torchs = group is not None and (members is None or not input.is_cpu)
+    if not (self.training and session.has_peers()) or (
+        is_torchs and not session.current().own_step
+    ):
         return _plain_forward(self, input)
     from kps.frontends.torch import normalization
 
-    return normalization.joined(self, input)
+    return normalization.joined(self, input, members)
 
 
 torch.nn.SyncBatchNorm.forward = _forward

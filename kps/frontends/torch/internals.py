@@ -97,3 +97,25 @@ def lasting_buffers(module: Any) -> list[str]:
 def step_without_hooks(optimizer: Any) -> None:
     step = type(optimizer).step
     (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_autograd_node() is not None
+
+
+def saved(node: Any, name: str) -> Any:
+    """What a node of the graph has kept under that name, or None."""
+    return getattr(node, f"_saved_{name}", None)
+
+
+def uncompiled(module: Any) -> Any:
+    return getattr(module, "_orig_mod", module)
+
+
+def inner_schedulers(scheduler: Any) -> list[Any]:
+    inner = getattr(scheduler, "_schedulers", ())
+    return [*inner, *(each for own in inner for each in inner_schedulers(own))]
+
+
+def has_comm_hook(ddp: Any) -> bool:
+    return bool(ddp._comm_hooks)

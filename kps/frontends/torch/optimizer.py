@@ -16,6 +16,7 @@ from kps.collectives.request import Tensor
 from kps.collectives.tensors import push_pull
 from kps.engine.library import Op
 from kps.errors import ConfigError
+from kps.frontends import hooks
 from kps.frontends.torch import drift, internals, loss_scale, sharding, stepping
 from kps.frontends.torch.everywhere import LINK
 from kps.frontends.torch.flight import gradient_of, put_gradient
@@ -35,6 +36,12 @@ _UNKNOWN = (
 )
 
 
+_TWICE = (
+    "DistributedDataParallel and kps.DistributedOptimizer would both average these gradients.\n  "
+    "Leave one of them out, or give both to kps.Loop."
+)
+
+
 def distribute(
     optimizer: Any,
     options: Options,
@@ -45,7 +52,6 @@ def distribute(
     """Wraps the optimizer in place. `choices` are those of `strategies.choose`."""
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"This takes a torch.optim.Optimizer, but got {optimizer!r}.")
-    stepping.refuse_elastic()
     # A sum of sums would be wrong where gradients are sent twice, so the mean travels.
     strategy = strategies.choose(backend, dataclasses.replace(options, op=Op.MEAN), *choices)
     distributor = distributor_of(optimizer) or Distributor(optimizer, names)
@@ -59,6 +65,16 @@ def distribute(
 
 def distributor_of(optimizer: Any) -> "Distributor | None":
     return getattr(optimizer, LINK, None)
+
+
+def _refuse_twice(plain: Any, ddp: Any, *args: Any, **kwargs: Any) -> Any:
+    first = next((each for each in ddp.module.parameters() if each.requires_grad), None)
+    if first is not None and (weight := known(first)) and weight.is_active:
+        raise session.current().fail(ConfigError(_TWICE))
+    return plain(ddp, *args, **kwargs)
+
+
+hooks.patch(torch.nn.parallel.DistributedDataParallel, "forward", _refuse_twice)
 
 
 class Distributor:
@@ -119,7 +135,7 @@ class Distributor:
         group.land()
         if self._local:
             self._local.land()
-        self._strategy, self.options, self._local = strategy, options, None
+        self.strategy, self.options, self._local = strategy, options, None
         self._adopt()
         if isinstance(strategy, Local) and session.has_peers():
             self._local = LocalLoop(strategy, self._trained, self._compare)
@@ -181,15 +197,17 @@ class Distributor:
         if not session.has_peers():
             return self._plain_step(*arguments, **others)
         sharding.refuse_second_division()
+        if not self.group.is_looped:
+            stepping.refuse_elastic()
         self._refuse_unknown()
         if self._local:
             self._local.begin()
-        if self._strategy.is_synchronous:
+        if self.strategy.is_synchronous:
             result = self._step_together(closure, others)
         else:
             results: list[Any] = []
             apply = lambda _: results.append(self._plain_step(*arguments, **others))  # noqa: E731
-            self._strategy.apply(Update([], self._trained(), apply))
+            self.strategy.apply(Update([], self._trained(), apply))
             result = results[0]
         if self._local:
             self._local.after_step()
@@ -202,7 +220,9 @@ class Distributor:
             result = self._plain_step(functools.partial(self._evaluate, closure, groups), **others)
         else:
             stepping.before_step(optimizer, groups, self.group if self._leaves else None)
-            result = self._step_those_landed(others)
+            # A step that is to be undone leaves the weights alone, in case the script saves them.
+            is_void = session.current().own_step and session.current().engine.failure()
+            result = None if is_void else self._step_those_landed(others)
         stepping.after_step(optimizer, groups)
         return result
 
@@ -216,7 +236,11 @@ class Distributor:
         op = "sum" if self.options.op == Op.SUM else "mean"
         if loss is None:
             return None
-        name, group = self._strategy.options.name, self._strategy.options.group
+        if step := session.current().own_step:  # Each worker's loss counts as its gradients do.
+            own = torch.as_tensor(loss).detach()
+            total, count = push_pull([own * step.count, own.new_tensor(step.count)], op="sum")
+            return total / count
+        name, group = self.strategy.options.name, self.strategy.options.group
         return push_pull(torch.as_tensor(loss).detach(), op=op, name=name, group=group)
 
     def _step_those_landed(self, others: dict[str, Any]) -> Any:

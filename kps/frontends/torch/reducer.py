@@ -62,6 +62,7 @@ class Group:
         factor: What the script sees the mean multiplied by: the number of workers, for a sum.
         overlaps_forward: Whether gradients may stay in flight after the backward pass.
         steps_to_check: How many more steps may pass before the weights are compared.
+        is_looped: Whether a `kps.Loop` has the optimizer.
         before_pass: Called before a pass may exchange anything.
     """
 
@@ -74,7 +75,7 @@ class Group:
         self.arrivals: dict[int, None] | None = {}
         self.factor, self.overlaps_forward = 1, not watches
         self.before_pass: Callable[[], object] = lambda: None
-        self.zero_grads, self.has_passed, self.sends = 0, False, False
+        self.zero_grads, self.has_passed, self.sends, self.is_looped = 0, False, False, False
         self._passes_made, self._is_paused, self.steps_to_check = 0, False, 0
         self._key: object = None
         self._reducer: Reducer | None = None
@@ -145,6 +146,14 @@ class Group:
         for weight in self.weights:
             weight.resume()
 
+    def restart(self) -> None:
+        """Takes the gradients for the mean, whatever has happened to them. None is in flight."""
+        with internals.as_plain_tensors():
+            for weight in self.weights:
+                weight.restart()
+        self._passes_made, self.zero_grads, self.has_passed = 0, 0, False
+        self._key, self.arrivals = None, None
+
     def before_gradient(self, weight: Weight) -> None:
         if self.reducer.enter_pass(self):
             self.before_pass()
@@ -190,7 +199,7 @@ class Group:
         self.land()
         self._key, self.flights, self._grows = key, {}, set[int]()
         # A bucket costs Python's time in every step, and on one host there is no wire to hide.
-        most = 4 if job.local_size == job.size and self.watches else buckets.MOST
+        most = 4 if job.places[0][1] == job.size and self.watches else buckets.MOST
         self.plan = gradients.plan(backend, self.variables, options, most)
         if options.codec.is_low_rank and self.plan:
             self.plan = [Bucket("", options.op, "", False, list(range(len(self.weights))))]
@@ -254,6 +263,8 @@ class Group:
         name = f"{self.options.name} bucket {number + 1} {whose}".lstrip()
         options = dataclasses.replace(self.options, name=name, in_place=True)
         weights = {i: self.weights[i] for i in positions}
+        if count is None and (step := session.current().own_step):
+            count = step.count
         self.flights[number] = Flight(self.plan[number], weights, self.variables, options, count)
 
 
@@ -383,9 +394,10 @@ class Reducer:
         with job.explaining(KpsError):
             parts = {rank: part.tobytes() for rank, part in meeting.exchange.result().items()}
         first_with = {data: rank for rank, data in reversed(parts.items())}
-        # In Keras and in local mode, a worker that is absent does not count at all.
+        # In Keras, in local mode and in a `kps.Loop`, an absent worker does not count at all.
         is_plain = all(group.watches for group in meeting.groups.values())
         has_zeros = len(parts) < job.size and is_plain and self.among is EVERYONE
+        has_zeros &= not job.own_step
         try:
             different = tuple(sorted((rank, data) for data, rank in first_with.items()))
             decision = reports.decide(different, has_zeros)

@@ -16,9 +16,9 @@ from kps.runtime import session
 from kps.runtime.groups import EVERYONE, THIS_HOST
 
 _NOT_ELASTIC = (
-    "A plain PyTorch loop cannot run under KPS_MIN_WORKERS: it would drop a lost worker's rows for "
-    "good, and never take that worker back.\n  Unset KPS_MIN_WORKERS and restart from a checkpoint "
-    "after a loss, or train with Keras's fit."
+    "Under KPS_MIN_WORKERS a PyTorch loop needs kps.Loop. Without it, a lost worker's rows would "
+    "be dropped for good, and that worker would never come back.\n  Give the optimizer to "
+    "kps.Loop, and take the batches from that. Or unset KPS_MIN_WORKERS."
 )
 _trainees: weakref.WeakKeyDictionary[Any, drift.Trainee] = weakref.WeakKeyDictionary()
 
@@ -79,7 +79,7 @@ def after_step(optimizer: Any, groups: Sequence[Group]) -> None:
         for group in groups:
             group.stepped()
             group.steps_to_check -= 1
-        if all(group.reducer.among is EVERYONE for group in groups):
+        if all(group.reducer.among is EVERYONE and not group.is_looped for group in groups):
             _note_step(optimizer, bool(groups))
 
 
@@ -92,6 +92,8 @@ def stamp(optimizer: Any) -> None:
 def before_plain_step(optimizer: Any) -> None:
     """Waits for gradients that something else averages, such as `DistributedDataParallel`."""
     sharding.refuse_second_division()
+    if sharding.has_process_group() and not session.current().own_step:
+        refuse_elastic()
     before_step(optimizer, groups_of(optimizer))
 
 
@@ -109,8 +111,10 @@ def _note_step(optimizer: Any, is_wrapped: bool) -> None:
         trainee.abandon()
         trainee = None
     if not trainee:
+        if not (is_wrapped or _trains_a_replica(optimizer)):
+            return
         variables = [each for each, group in variables_of(optimizer) if not group.get("kps_local")]
-        if not variables or not (is_wrapped or _trains_a_replica(optimizer)):
+        if not variables:
             return
         refuse_elastic()
         _trainees[optimizer] = trainee = drift.Trainee(optimizer, variables, is_wrapped)

@@ -137,6 +137,11 @@ class Weight:
         self.base, self.own, self.is_reported = Base.NOTHING, Own.NOTHING, True
         self.keep(None)
 
+    def restart(self) -> None:
+        self.forget()
+        self.keep(gradient := gradient_of(self.parameter))
+        self.base, self._changes = Base.NOTHING if gradient is None else Base.MEAN, 0
+
     def landed(self, mean: Tensor) -> None:
         """Puts back a gradient that was set aside in flight, with what has come since."""
         if self._is_set_aside:

@@ -22,6 +22,7 @@ __all__ = [
     "Local",
     "Overlapped",
     "Strategy",
+    "Synchronous",
     "Update",
     "averaging",
     "choose",

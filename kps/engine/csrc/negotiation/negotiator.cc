@@ -333,13 +333,13 @@ void Negotiator::check_stall(Waiting& waiting) {
     break;
   }
   if (expired) {
-    throw Failure(
-        KPS_DEADLINE,
-        text(message,
-             "\n  That process is alive. Check that it makes the same kps calls; if it "
-             "is only slow, raise ",
-             waiting.first().timeout > 0 ? "the process group's timeout." : "KPS_STALL_TIMEOUT."),
-        missing[0]);
+    throw Failure(KPS_DEADLINE,
+                  text(message,
+                       "\n  That process is alive. Check that it makes the same kps calls; if it "
+                       "is only slow, raise ",
+                       waiting.first().timeout > 0 ? "the timeout of its process group."
+                                                   : "KPS_STALL_TIMEOUT."),
+                  missing[0]);
   }
   for (const auto& entry : waiting.by_rank)
     transport_.tell(entry.first, Type::kWarning, Bytes::copy_of(message));

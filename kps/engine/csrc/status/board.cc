@@ -45,6 +45,16 @@ void Board::note_stacks(std::string stacks) {
   noted_ = running_time();
 }
 
+void Board::note_script(std::string_view script, int64_t started) {
+  std::lock_guard lock(mutex_);
+  script_ = text(R"({"path":)", in_quotes(std::string(script)), R"(,"started":)", started, "}");
+}
+
+std::string Board::script() const {
+  std::lock_guard lock(mutex_);
+  return script_;
+}
+
 bool Board::is_python_busy() const { return seconds_without_python() > kBusySeconds; }
 
 double Board::seconds_without_python() const {

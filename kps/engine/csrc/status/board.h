@@ -15,6 +15,8 @@ class Board {
   // For the whole process: a signal whose handler writes Python's stacks to that file.
   static void dump_stacks_on(int signal, int fd);
 
+  void note_script(std::string_view script, int64_t started);
+  std::string script() const;  // As JSON.
   void note_stacks(std::string stacks);
   // Whether Python has left no note for a while, as when a native call holds the GIL.
   bool is_python_busy() const;
@@ -28,7 +30,7 @@ class Board {
 
  private:
   mutable std::mutex mutex_;
-  std::string stacks_;
+  std::string stacks_, script_ = "null";
   std::optional<double> noted_;
   uint8_t asked_ = Account::kBrief;
   std::map<int, std::string> answers_, last_;

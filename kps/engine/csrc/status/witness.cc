@@ -78,7 +78,8 @@ std::string Witness::json(bool with_exchanges, bool with_stacks) const {
   const Sample to = sample(), from = samples_.empty() ? to : samples_.front();
   const double seconds = std::max(to.time - from.time, 1e-3);
   return text(R"({"task":)", plan_.self, R"(,"host":)", in_quotes(host), R"(,"pid":)", getpid(),
-              R"(,"step":)", to.steps + transport_.counters().earlier_steps, R"(,"since_step":)",
+              R"(,"script":)", board_.script(), R"(,"step":)",
+              to.steps + transport_.counters().earlier_steps, R"(,"since_step":)",
               to.steps == stepped_.steps ? to.time - stepped_.time : 0, R"(,"steps_per_second":)",
               (to.steps - from.steps) / seconds, R"(,"waiting":)",
               std::min((to.waited - from.waited) / seconds, 1.0), R"(,"busy":)",

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from torch.utils import data as utils
@@ -11,45 +11,14 @@ from torch.utils import data as utils
 from kps.dealing import chance, sketches
 from kps.dealing.walk import Batch
 from kps.frontends.keras.dealt.sources import Input, Share, Stream, leaves_of, whole
-
-_OPTIONS = "num_workers pin_memory timeout worker_init_fn multiprocessing_context prefetch_factor"
+from kps.frontends.torch.loading import Loading, Order, is_indexed
 
 
 def source_of(loader: Any, share: Share) -> Input:
-    is_indexed = not isinstance(loader.dataset, utils.IterableDataset)
-    if is_indexed and loader.batch_sampler is not None and type(loader) is utils.DataLoader:
+    if is_indexed(loader):
         return _Loader(loader, share)
-    return Stream(loader, len(loader) if is_indexed else None)
-
-
-class _Order(NamedTuple):
-    """The examples of one batch, and those that this worker is to load."""
-
-    indices: list[Any]
-    start: int
-    stop: int
-
-
-class _Loading(utils.Dataset):
-    """Loads the examples of an `_Order`, each with a seed of its own."""
-
-    def __init__(self, loader: Any, seed: int) -> None:
-        self._dataset, self._collate, self._seed = loader.dataset, loader.collate_fn, seed
-        # A function of the script's may pad to the longest example, or mix them.
-        self.is_by_rows = loader.collate_fn is utils.default_collate
-
-    def __getitem__(self, numbered: tuple[int, _Order]) -> tuple[int, _Order, Any]:
-        number, order = numbered
-        examples = []
-        with chance.kept():
-            for row in range(order.start, order.stop):
-                chance.seed_all(chance.derived(self._seed, number, row))
-                examples.append(self._dataset[order.indices[row]])
-            return number, order, self._collate(examples) if examples else None
-
-
-def _as_it_is(item: Any) -> Any:
-    return item
+    is_stream = isinstance(loader.dataset, utils.IterableDataset)
+    return Stream(loader, None if is_stream else len(loader))
 
 
 class _Loader(Input):
@@ -62,13 +31,15 @@ class _Loader(Input):
 
     def open(self, seed: int, start: int) -> Iterator[Batch]:
         # A sampler with a generator of its own must draw as much as it does on the other workers.
-        return self._load(chance.apart(self._numbered(start), seed), seed)
+        loading, numbered = Loading(self._loader, seed), chance.apart(self._numbered(start), seed)
+        loaded = loading.in_turn(numbered, self._share)
+        return itertools.starmap(functools.partial(_batch, loading), loaded)
 
     def first(self, seed: int) -> Batch | None:
         if self._first is None:
             self._first = next(chance.apart(self._numbered(0), seed), (0, []))[1]
-        order = _Order(self._first, 0, 0)
-        return _batch(_Loading(self._loader, seed), 0, order, None) if self._first else None
+        order = Order(self._first, 0, 0)
+        return _batch(Loading(self._loader, seed), 0, order, None) if self._first else None
 
     def evidence(self, first: Batch) -> Any:
         once, again = (leaves_of(first.take(0, first.rows)) for _ in range(2))
@@ -82,31 +53,14 @@ class _Loader(Input):
         for number, indices in itertools.islice(enumerate(self._loader.batch_sampler), start, None):
             yield number, list(indices)
 
-    def _load(self, numbered: Iterator[tuple[int, Any]], seed: int) -> Iterator[Batch]:
-        loading = _Loading(self._loader, seed)
 
-        def orders() -> Iterator[tuple[int, _Order]]:
-            for number, indices in numbered:
-                own = self._share(len(indices)) if loading.is_by_rows else (0, len(indices))
-                yield number, _Order(indices, *own)
-
-        if not (first := list(itertools.islice(wanted := orders(), 1))):
-            return
-        options = {name: getattr(self._loader, name) for name in _OPTIONS.split()}
-        sampler = itertools.chain(first, wanted)
-        loader = utils.DataLoader(loading, None, sampler=sampler, collate_fn=_as_it_is, **options)
-        with chance.seeded(seed):
-            loaded = iter(loader)
-        yield from itertools.starmap(functools.partial(_batch, loading), loaded)
-
-
-def _batch(loading: _Loading, number: int, order: _Order, part: Any) -> Batch:
+def _batch(loading: Loading, number: int, order: Order, part: Any) -> Batch:
     take = functools.partial(_take, loading, number, order, part)
     return Batch(len(order.indices), take, np.asarray(order.indices))
 
 
-def _take(loading: _Loading, number: int, order: _Order, part: Any, start: int, stop: int) -> Any:
+def _take(loading: Loading, number: int, order: Order, part: Any, start: int, stop: int) -> Any:
     if not order.start <= start < stop <= order.stop:  # The deal has changed since it was loaded.
         first, last = (start, stop) if loading.is_by_rows else (0, len(order.indices))
-        _, order, part = loading[number, _Order(order.indices, first, last)]
+        _, order, part = loading[number, Order(order.indices, first, last)]
     return whole(part).take(start - order.start, stop - order.start)

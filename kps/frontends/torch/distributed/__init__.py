@@ -1,0 +1,1 @@
+"""The `torch.distributed` back end that `import kps.torch` registers."""

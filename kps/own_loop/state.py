@@ -1,0 +1,160 @@
+"""All that a `kps.Loop` keeps: the script's objects, its progress, and the random generators."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from kps.collectives import objects
+from kps.dealing import chance
+from kps.errors import MismatchError
+from kps.own_loop import trees
+from kps.own_loop.progress import Progress
+from kps.own_loop.trees import Flat
+from kps.runtime import session
+from kps.training.drift import is_rounding
+
+_DRIFTED = (
+    "All of the state must stay the same on all workers. Take what it depends on from loop.logs or "
+    "kps.push_pull, and not from this worker's own rows. In JAX, wrap the optimizer in "
+    "kps.DistributedOptimizer."
+)
+
+
+class LoopState:
+    """
+    Args:
+        may_repeat: Whether steps may be made again or skipped, after a loss or a resume.
+
+    Attributes:
+        torch: A `kps.frontends.torch.looping.Trainees`, if the script uses torch.
+        has_counter: Whether the script has a count of its steps that outlasts a loss.
+    """
+
+    def __init__(self, given: Sequence[Any], may_repeat: bool) -> None:
+        for each in given:
+            is_stateful = hasattr(each, "state_dict") and hasattr(each, "load_state_dict")
+            if not is_stateful and not isinstance(each, dict):
+                raise TypeError(
+                    "kps.Loop takes objects with state_dict and load_state_dict, or dicts, but got "
+                    f"{each!r:.100}. Put arrays and numbers in a dict, and update that in the loop."
+                )
+        self._given, self.progress, self.may_repeat = list(given), Progress(), may_repeat
+        self.has_counter = any(isinstance(each, dict) for each in given)
+        self.lost_generators: dict[int, Any] = {}  # As `Progress.generators`, until they are set.
+        self._before_step: Flat | None = None
+        self.torch: Any = None
+        if "torch" in sys.modules:
+            looping = importlib.import_module("kps.frontends.torch.looping")
+            self._given = list(map(looping.unwrapped, given))
+            self.torch = looping.Trainees(self._given, may_repeat)
+        self.of_script()
+
+    def of_script(self) -> Flat:
+        """Its leaves are the script's own."""
+        return trees.flattened(self._tree())
+
+    def whole(self) -> Flat:
+        """Returns a portable copy."""
+        own = {"progress": vars(self.progress), "chance": chance.states()}
+        return trees.copied(trees.portable(trees.flattened(self._tree() | own)))
+
+    def load(self, flat: Flat) -> None:
+        """Sets whichever entries it has. Raises ValueError if they are of other objects."""
+        own = self._tree()
+        tree = trees.rebuilt(flat, own)
+        if names := (tree.keys() ^ own.keys()) - {"progress", "chance", "gradients"}:
+            raise ValueError(f"only one of the two has {' and '.join(sorted(names))}")
+        for name, each in zip(own, self._given, strict=False):
+            try:
+                if isinstance(each, dict):
+                    _load_dict(each, tree[name])
+                else:
+                    each.load_state_dict(tree[name])
+            except (RuntimeError, KeyError) as error:
+                raise ValueError(f"{name}: {error}") from error
+        if self.torch:
+            self.torch.set_gradients(tree.get("gradients", []))
+        if "progress" in tree:
+            self.progress = Progress(**tree["progress"])
+            self.lost_generators = dict(self.progress.generators)
+            chance.set_states(tree["chance"])
+
+    def keep_for_undo(self) -> None:
+        self._before_step = trees.copied(self.of_script(), self._before_step)
+
+    def undo(self) -> None:
+        assert self._before_step
+        self.load(self._before_step)
+
+    def drop_undo(self) -> None:
+        self._before_step = None
+
+    def align(self, strictly: bool) -> None:
+        """Gives all workers the script's objects as rank 0 has them. All of them call it.
+
+        Args:
+            strictly: Whether to end the job if they differ by more than rounding.
+        """
+        job = session.current()
+        if job.alone:
+            return
+        own = trees.portable(flat := self.of_script())
+        sums = objects.survey("the comparison of state", trees.checksums(own))
+        names = dict.fromkeys(name for theirs in sums.values() for name in theirs)
+        stale = [n for n in names if any(t.get(n) != sums[0].get(n) for t in sums.values())]
+        if stale:
+            leaves = {name: own.leaves[name] for name in stale if name in own.leaves}
+            sent = objects.broadcast_object(Flat(own.outline, leaves) if job.rank == 0 else None)
+            if differing := [n for n in stale if sums[job.rank].get(n) != sums[0].get(n)]:
+                self._take(sent, own, flat if strictly else None, differing)
+        if self.torch:
+            self.torch.restart()
+
+    def _take(self, sent: Flat, own: Flat, judged: Flat | None, names: list[str]) -> None:
+        job = session.current()
+        before = (
+            {n: np.array(trees.as_numbers(judged.leaves.get(n))) for n in names} if judged else {}
+        )
+        try:
+            self.load(Flat(sent.outline, own.leaves | sent.leaves))
+        except ValueError as error:
+            problem = f"The state of rank {job.rank} does not fit that of rank 0: {error}."
+            advice = "Every worker must give kps.Loop the same objects."
+            raise job.fail(MismatchError(f"{problem}\n  {advice}")) from None
+        now = self.of_script().leaves if before else {}
+        for name, value in before.items():
+            theirs = trees.as_numbers(now.get(name))
+            if value.shape != theirs.shape or not is_rounding(value, theirs):
+                problem = f"{name} differs between rank 0 and rank {job.rank}."
+                raise job.fail(MismatchError(f"{problem}\n  {_DRIFTED}"))
+
+    def _tree(self) -> dict[str, Any]:
+        tree = {
+            f"{i} {type(each).__name__}": each if isinstance(each, dict) else each.state_dict()
+            for i, each in enumerate(self._given)
+        }
+        return tree | ({"gradients": self.torch.gradients()} if self.torch else {})
+
+
+def _load_dict(own: dict[Any, Any], values: dict[Any, Any]) -> None:
+    """A torch tensor keeps its identity, since an optimizer may hold it."""
+    for key, value in values.items():
+        before, after = (trees.flattened(each).leaves for each in (own.get(key), value))
+        for name in before.keys() & after.keys():
+            shapes = [tuple(getattr(each[name], "shape", ())) for each in (before, after)]
+            if shapes[0] and shapes[1] and shapes[0] != shapes[1]:
+                raise ValueError(f"its {key}/{name} has the shape {shapes[1]}, and not {shapes[0]}")
+        if (
+            before
+            and before.keys() == after.keys()
+            and all(hasattr(x, "copy_") for x in before.values())
+        ):
+            for name, tensor in before.items():
+                tensor.data.copy_(after[name])
+        else:
+            own[key] = value
+    for key in own.keys() - values.keys():
+        del own[key]

@@ -1,0 +1,139 @@
+"""One worker's part of each batch of a pass, and the meeting with which a step commits."""
+
+import itertools
+import random
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from kps.collectives import objects
+from kps.dealing import chance, sketches
+from kps.dealing.speeds import Speeds
+from kps.dealing.walk import Batch
+from kps.engine.library import Absence
+from kps.errors import ConfigError, MismatchError
+from kps.own_loop.progress import StepReport
+from kps.own_loop.state import LoopState
+from kps.runtime import session
+from kps.runtime.own_step import OwnStep
+
+_TITLE = "the end of a step of kps.Loop"
+_OTHER_DATA = (
+    "Under kps.Loop every worker must have the same data in the same order, but batch %d of rank "
+    "%d differs from that of rank 0.\n  Seed whatever splits or shuffles the data, as with "
+    "torch.manual_seed(0) at the top of the script. Sort what comes from a set or a directory "
+    "listing, and copy the same files to every machine."
+)
+_OTHER_TERMS = (
+    "The terms of the loss are means over different things, such as tokens and rows, so no one "
+    "weight makes the workers' parts add up to the batch.\n  Divide each term's sum by "
+    "kps.push_pull(float(count)), and call loop.weigh(1). Or call loop.weigh(count) to weigh all "
+    "terms alike."
+)
+_BY_ALL_ROWS = (
+    "The loss is a sum over this worker's rows, divided by %d, which is the size of the whole "
+    "batch.\n  Divide by len() of this worker's inputs. If it is a mean all the same, say over how "
+    "many with loop.weigh(count)."
+)
+_OWN_COUNT = (
+    "The optimizer is stepped after only some batches, by a count that is the script's own. Such a "
+    "count goes wrong when a step is made again, and after a resume.\n  Use loop.batch or "
+    "loop.step in place of enumerate."
+)
+
+
+class Steps:
+    """The steps of one pass.
+
+    Args:
+        speeds: They last from epoch to epoch.
+    """
+
+    def __init__(self, state: LoopState, speeds: Speeds, seed: int) -> None:
+        self._job, self._state, self._speeds, self._seed = session.current(), state, speeds, seed
+        self._stepped: list[int] | None = None  # In the first step that trained.
+        self._clock = self._read_clock()
+
+    def share(self, rows: int) -> tuple[int, int]:
+        job = self._job
+        self._speeds.follow(job.generation.number if job.generation else 0, job.size)
+        ends = [0, *itertools.accumulate(self._speeds.cut(rows))]
+        return ends[job.rank], ends[job.rank + 1]
+
+    def begin(self, batch: Batch, number: int) -> tuple[OwnStep, Any]:
+        """Returns the step and its data. A batch may have no row for the last ranks."""
+        start, stop = self.share(batch.rows)
+        self._clock = self._read_clock()
+        part = batch.take(start, stop) if start < stop else None
+        # Masks and noise differ between the parts, and choices for the whole batch do not.
+        chance.seed_all(own := chance.derived(self._seed, number, start))
+        random.seed(chance.derived(self._seed, number))
+        if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+            torch.cuda.manual_seed(own)
+        return OwnStep(stop - start, batch.rows, stop - start), part
+
+    def busy_seconds(self) -> float:
+        (began, waited), (now, waited_now) = self._clock, self._read_clock()
+        return max(now - began - (waited_now - waited), 1e-6)
+
+    def meet(self, own: StepReport, rows: int) -> dict[int, StepReport]:
+        """Returns once all workers have made their parts. One that had none takes the state."""
+        if rows >= self._job.size:
+            return objects.survey(_TITLE, own)
+        reports = objects.end_round(_TITLE, own, Absence.GO_ON)
+        self._state.align(strictly=False)
+        return reports
+
+    def conclude(self, reports: Mapping[int, StepReport], number: int, rows: int) -> None:
+        """Ends the job if the workers have not made one process's step."""
+        job, first = self._job, reports[0]
+        present = [report for rank, report in reports.items() if rank < rows]
+        for rank, theirs in reports.items():
+            if not look_alike(first.looks, theirs.looks):
+                raise job.fail(ConfigError(_OTHER_DATA % (number, rank)))
+            if rank < rows and theirs.has_left != first.has_left:
+                raise job.fail(
+                    MismatchError(
+                        f"Only one of rank 0 and rank {rank} has left its loop after batch "
+                        f"{number}.\n  Decide by loop.step, loop.logs or a value from "
+                        "kps.push_pull."
+                    )
+                )
+        for counts in zip(*(report.terms for report in present), strict=False):
+            if len(set(map(len, counts))) == 1 and not _are_in_proportion(np.array(counts)):
+                raise job.fail(ConfigError(_OTHER_TERMS))
+        if first.trains:
+            # Later on, that would be a count of tokens that happens to be the same.
+            if self._stepped is None and all(report.divides_by_all_rows for report in present):
+                raise job.fail(ConfigError(_BY_ALL_ROWS % rows))
+            self._stepped = first.stepped if self._stepped is None else self._stepped
+            is_safe = self._state.has_counter or not self._state.may_repeat or job.rank >= rows
+            if first.stepped != self._stepped and not is_safe:
+                raise job.fail(ConfigError(_OWN_COUNT))
+        if len(reports) == job.size:
+            self.share(rows)
+            self._speeds.observe(np.array([r.busy_seconds for r in reports.values()]), rows, 1)
+        self._state.progress.add(present)
+
+    def _read_clock(self) -> tuple[float, float]:
+        return time.perf_counter(), self._job.counters().wait_ns / 1e9
+
+
+def looks_of(batch: Batch) -> list[list[float]]:
+    return [[batch.rows, 0, 0], *batch.evidence.tolist()]
+
+
+def look_alike(ours: list[list[float]], theirs: list[list[float]]) -> bool:
+    return ours == theirs or (
+        len(ours) == len(theirs) and not sketches.differing(np.array(ours), np.array(theirs)).any()
+    )
+
+
+def _are_in_proportion(counts: Any) -> bool:
+    """`counts` has a row for each worker, and a column for each term."""
+    totals = counts.sum(axis=0)
+    shares = counts[:, totals > 0] / totals[totals > 0]
+    return bool(np.allclose(shares, shares[:, :1], rtol=1e-5))

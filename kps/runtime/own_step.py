@@ -1,0 +1,27 @@
+"""The step of a `kps.Loop` that this worker is in, as optimizers and layers see it."""
+
+import dataclasses
+
+
+@dataclasses.dataclass
+class OwnStep:
+    """
+    Attributes:
+        rows: Those of this worker's part.
+        all_rows: Those of the batch.
+        count: What the part counts for in the mean of the gradients.
+        is_weighed: Whether the script has said that.
+        trains: Whether gradients have been computed.
+        terms: Where kps has read the loss: the count of each of its terms.
+        divides_by_all_rows: Whether one of those is a sum over the size of the whole batch.
+        stepped: The optimizers that have made an update, by their place in the state.
+    """
+
+    rows: int
+    all_rows: int
+    count: float
+    is_weighed: bool = False
+    trains: bool = False
+    terms: list[list[float]] = dataclasses.field(default_factory=list)
+    divides_by_all_rows: bool = False
+    stepped: set[int] = dataclasses.field(default_factory=set)

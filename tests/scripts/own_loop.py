@@ -1,0 +1,3 @@
+from harness import own_loops
+
+own_loops.main()
