@@ -23,6 +23,7 @@ from benchmarks import (
     small,
     tables,
     testbed,
+    torch_users,
     training,
 )
 from benchmarks.crew import ROOT
@@ -48,6 +49,8 @@ CASES = {
         frameworks.frameworks_network,
         frameworks.frameworks_one_host,
         frameworks.drift,
+        torch_users.process_group,
+        torch_users.loop_pace,
         training.overlap,
         training.overhead,
         training.weighing,
@@ -75,7 +78,7 @@ CASES = {
         one_line.same_model,
     )
 }
-ON_LOOPBACK = {"codecs", "detection", "regrouping", "pace", "chaos"}
+ON_LOOPBACK = {"codecs", "detection", "regrouping", "pace", "chaos", "loop_pace"}
 ON_LOOPBACK |= {"one_line_cost", "unequal_workers", "long_resume", "same_model"}
 
 

@@ -53,6 +53,9 @@ class Run:
         self.steps: list[float] = []
         self.sizes: dict[int, list[float]] = {}  # When steps of so many workers were done.
         self.updates: dict[int, float] = {}  # When each was first made.
+        self.begun: dict[
+            int, list[Any]
+        ] = {}  # By step: when it last began, and what else was said.
         self.ends: dict[str, list[Any]] = {}
         self.log: list[str] = []
         self._reader = threading.Thread(target=self._read)
@@ -77,6 +80,9 @@ class Run:
             elif kind == "update":
                 self.training.add(task)
                 self.updates.setdefault(*values)
+            elif kind == "begin":
+                self.training.add(task)
+                self.begun[values[0]] = values[1:]
             else:
                 self.ends[task] = values
 

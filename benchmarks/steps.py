@@ -5,12 +5,15 @@ gradients are the workload's arrays, so after one step from zero the weights are
 """
 
 import functools
+import itertools
 from typing import Any
 
 import numpy as np
 
 from benchmarks import systems, workloads
 from benchmarks.systems import Exchange
+
+_UNITS = 7
 
 
 def _torch_step(arrays: list[Any], size: int, wrap_model: Any, wrap_optimizer: Any) -> Exchange:
@@ -35,6 +38,35 @@ def _torch_step(arrays: list[Any], size: int, wrap_model: Any, wrap_optimizer: A
         model().backward()
         optimizer.step()
         return [weight.detach() for weight in plain.weights]
+
+    return step
+
+
+def _sharded_step(arrays: list[Any], size: int) -> Exchange:
+    """FSDP2, with several units, as a model has one for each block."""
+    import torch
+    from torch.distributed.fsdp import fully_shard
+
+    class Unit(torch.nn.Module):
+        def __init__(self, own: list[Any]) -> None:
+            super().__init__()
+            self.slopes = [torch.from_numpy(array).ravel() for array in own]
+            self.weights = torch.nn.ParameterList(map(torch.zeros_like, self.slopes))
+
+        def forward(self, total: Any) -> Any:
+            return total - sum(w @ s for w, s in zip(self.weights, self.slopes, strict=True))
+
+    cuts = np.linspace(0, len(arrays), _UNITS + 1).astype(int)
+    model = torch.nn.Sequential(*(Unit(arrays[a:b]) for a, b in itertools.pairwise(cuts)))
+    for module in (*model, model):
+        fully_shard(module)
+    optimizer = torch.optim.SGD(model.parameters(), lr=size)
+
+    def step() -> Any:
+        optimizer.zero_grad()
+        model(torch.zeros(())).backward()
+        optimizer.step()
+        return (weight.detach().full_tensor() for weight in model.parameters())  # Only if checked.
 
     return step
 
@@ -108,12 +140,31 @@ class DistributedDataParallel(systems.Gloo):
     def prepare(self, arrays: list[Any], variant: str) -> Exchange:
         from torch.nn.parallel import DistributedDataParallel as Wrapper
 
+        if variant == "sharded":
+            return _sharded_step(arrays, self.distributed.get_world_size())
         if not variant.startswith("step"):
             return super().prepare(arrays, variant or "1")
         wrap = functools.partial(
             Wrapper, bucket_cap_mb=int(variant.split()[1]), gradient_as_bucket_view=True
         )
         return _torch_step(arrays, self.distributed.get_world_size(), wrap, lambda o: o)
+
+
+class KpsAsGloo(DistributedDataParallel):
+    """The same code on the "kps" back end."""
+
+    def __init__(self, rank: int, cluster: dict[str, list[str]]) -> None:
+        import torch.distributed as distributed
+
+        import kps.torch  # noqa: F401
+
+        self._job = systems.Kps(rank, cluster)
+        distributed.init_process_group("kps")
+        self.distributed = distributed
+
+    def close(self) -> None:
+        self.distributed.destroy_process_group()
+        self._job.close()
 
 
 class KpsOnJax(systems.Kps):

@@ -1,7 +1,9 @@
 """`kps.Loop` through kills, returns and restarts. The oracle is always one process with no kps."""
 
 import json
+import random
 import signal
+import threading
 import time
 
 import numpy as np
@@ -11,6 +13,7 @@ from harness.elastic import said
 from harness.tasks import ROOT, script
 
 import kps
+from kps.runtime import session
 
 KILL, TERM = int(signal.SIGKILL), int(signal.SIGTERM)
 
@@ -33,14 +36,38 @@ def check(task, **options):
         ("scaled", "backward 3", "update 9"),
         ("accumulates", "step 3", "validation 11"),
         ("DDP", "update 1", "between 1"),
-        ("jax", "step 4", "update 13"),
+        ("jax", "step 4", "update 12"),
     ],
 )
 def test_two_of_three_workers_are_killed(site, kind, first, second):
-    cluster, orders = site.cluster(worker=3), [{first: KILL}, {second: KILL}, {}]
+    cluster, orders = site.cluster(worker=3), [{first: KILL}, {}, {second: KILL}]
     tasks = [start(site, cluster, i, kind=kind, orders=orders[i]) for i in range(3)]
-    check(tasks[2], kind=kind)
-    assert [task.wait() for task in tasks[:2]] == [-KILL] * 2
+    check(tasks[1], kind=kind)
+    assert [task.wait() for task in tasks[::2]] == [-KILL] * 2
+
+
+@pytest.mark.parametrize("kind", ["accumulates", "scaled", "words", "jax"])
+def test_the_job_fails_at_random_moments_and_goes_on(pool, kind):
+    def run():
+        job, is_over, draw = session.current(), threading.Event(), random.Random(kps.rank())
+
+        def disturb():
+            while not is_over.wait(draw.uniform(0.05, 0.6)):
+                with (engine := job.engine).held() as is_open:
+                    if is_open and job.replay.in_fit:
+                        engine.abort(kps.PeerLostError("The link is lost."))
+
+        (thread := threading.Thread(target=disturb)).start()
+        try:
+            result = own_loops.train(kps.Loop, lambda *_: time.sleep(0.005), kind=kind, epochs=6)
+        finally:
+            is_over.set()
+            thread.join()
+        return result, job.generation.number
+
+    for result, generations in pool.run(run, 3, min_workers=3):
+        own_loops.check(result, kind=kind, epochs=6)
+        assert generations > 3
 
 
 @pytest.mark.parametrize(
@@ -49,7 +76,7 @@ def test_two_of_three_workers_are_killed(site, kind, first, second):
 )
 def test_a_worker_comes_back_and_finishes_alone(site, tmp_path, kind, number, where):
     cluster, gate = site.cluster(worker=2), tmp_path / "gate"
-    old = start(site, cluster, 0, kind=kind, orders={where: str(gate), "step 18": KILL})
+    old = start(site, cluster, 0, kind=kind, orders={where: str(gate), "step 18": TERM})
     start(site, cluster, 1, kind=kind, orders={"step 2": number}).wait()
     old.says('@["order"')
     new = start(site, cluster, 1, kind=kind)

@@ -22,7 +22,7 @@ SCRIPTS = ROOT / "tests" / "scripts"
 PYTHON = [sys.executable, "-P"]
 KPS = [*PYTHON, "-m", "kps"]
 _PASSED = ("KPS_CACHE_DIR", "KPS_THREADS")  # From the shell that runs the tests.
-PATIENCE = 240  # Seconds after which a test counts as hung.
+PATIENCE = int(os.environ.get("TEST_PATIENCE", 240))  # Seconds after which a test counts as hung.
 
 
 def need(present, what):
