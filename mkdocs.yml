@@ -50,7 +50,12 @@ nav:
       - tables.md
       - movielens.md
       - backends.md
+  - PyTorch and JAX:
       - pytorch.md
+      - torch-backend.md
+      - loop.md
+      - torch-optimizer.md
+      - jax.md
   - Run:
       - deploy.md
       - launchers.md
@@ -67,6 +72,7 @@ nav:
       - formats.md
       - performance.md
       - figures-training.md
+      - figures-pytorch.md
       - figures-tables.md
       - figures-slow-links.md
       - figures-reliability.md

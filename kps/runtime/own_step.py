@@ -2,6 +2,8 @@
 
 import dataclasses
 
+from kps.errors import ConfigError
+
 
 @dataclasses.dataclass
 class OwnStep:
@@ -25,3 +27,16 @@ class OwnStep:
     terms: list[list[float]] = dataclasses.field(default_factory=list)
     divides_by_all_rows: bool = False
     stepped: set[int] = dataclasses.field(default_factory=set)
+
+    def crossing_factor(self) -> float:
+        """Scales a gradient on its way to other workers, and divides one that comes from them.
+
+        Each worker's gradients count by its `count` in the end, whichever loss they came from.
+        """
+        if not self.count:
+            raise ConfigError(
+                "This worker's rows count for nothing in the loss, but reach the others' losses, "
+                "as through batch normalisation.\n  Leave such rows out of the data, or use larger "
+                "batches."
+            )
+        return self.count / self.all_rows

@@ -10,6 +10,7 @@ import torch
 from kps.collectives.request import Request, Tensor
 from kps.engine.library import Op
 from kps.ops.torch import exchange
+from kps.runtime import session
 
 
 class _Collective(torch.autograd.Function):
@@ -20,7 +21,11 @@ class _Collective(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *upstream: Tensor) -> Any:
-        return None, None, *context.collective(list(upstream))
+        if not (step := session.current().own_step):
+            return None, None, *context.collective(list(upstream))
+        factor = step.crossing_factor()
+        came = context.collective([g * factor if g.is_floating_point() else g for g in upstream])
+        return None, None, *(g if g is None else g / factor for g in came)
 
 
 def with_gradient(

@@ -111,3 +111,28 @@ def test_asynchronous_updates_go_through_the_host(pool, accumulation):
     assert_close(on_gpu, on_host)
     assert_same_bits([on_gpu, other])
     assert abs(on_gpu[0] - first[0]).max() > 1e-3
+
+
+@pytest.mark.skipif(BACKEND != "torch", reason="It is about torch.distributed.")
+def test_process_groups_of_the_job_and_of_some_workers(pool):
+    def run():
+        import torch
+        import torch.distributed as dist
+
+        import kps.torch
+
+        with simulated():
+            dist.init_process_group("kps")
+            some, own = dist.new_group([0, 2]), torch.full([300_000], kps.rank() + 1.0)
+            before = double.double().double_collectives()
+            dist.all_reduce(total := own.clone())
+            has_used_nccl = double.double().double_collectives() > before
+            dist.all_gather_into_tensor(joined := torch.empty(3 * len(own)), own)
+            dist.reduce_scatter_tensor(part := torch.empty(len(own)), joined)
+            if kps.rank() != 1:
+                dist.all_reduce(own, group=some)
+            dist.destroy_process_group()
+        return has_used_nccl, *(each.unique().tolist() for each in (total, joined, part, own))
+
+    right = [(True, [6], [1, 2, 3], [3 * rank + 3], [own]) for rank, own in enumerate([4, 2, 4])]
+    assert pool.run(run, 3) == right

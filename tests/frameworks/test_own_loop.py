@@ -73,6 +73,37 @@ def test_each_worker_counts_by_what_its_loss_is_a_mean_over(pool, loss):
     )
 
 
+def test_gradients_cross_between_uneven_parts(pool):
+    def contrastive(join, scores, *_):
+        rows = join(scores.flatten(1))
+        return (rows @ rows.T).logsumexp(1).mean()
+
+    ours, right = (functools.partial(contrastive, join) for join in (kps.allgather, lambda x: x))
+    assert_close(pool.run(lambda: trained(kps.Loop, ours), 3)[0], trained(Plain, right))
+
+
+@pytest.mark.parametrize("compiled", [jax.jit, lambda f: f], ids=["jit", "eager"])
+def test_gradients_cross_between_uneven_parts_in_jax(pool, compiled):
+    x = np.random.default_rng(0).normal(size=(7, 3)).astype("float32")
+
+    def train(make_loop, wrap, total):
+        def loss(w, rows):
+            return (((rows @ w) - total((rows @ w).sum()) / 7 - rows[:, 0]) ** 2).mean()
+
+        @compiled
+        def step(w, rows):
+            return w + optimizer.update(jax.grad(loss)(w, rows), optimizer.init(w))[0]
+
+        optimizer, state = wrap(optax.sgd(0.1)), {"w": jax.numpy.ones(3)}
+        for (rows,) in make_loop(state).batches([(x,)] * 3):
+            state["w"] = step(state["w"], rows)
+        return np.asarray(state["w"])
+
+    total = functools.partial(kps.push_pull, op="sum")
+    ours = pool.run(lambda: train(kps.Loop, kps.DistributedOptimizer, total), 3)[0]
+    np.testing.assert_allclose(ours, train(Plain, lambda o: o, lambda v: v), atol=1e-6)
+
+
 def test_a_part_with_no_target_counts_for_nothing(pool):
     def data_of(x, y):
         return [(x[:4], y[:4].abs() % 3 - 103 * (torch.arange(4) < 2)[:, None])]

@@ -6,6 +6,8 @@ import re
 import pytest
 from harness.tasks import KPS, ROOT
 
+from kps.cli import machine_checks
+
 
 def test_tensorflow_is_absent():
     assert not importlib.util.find_spec("tensorflow")
@@ -28,3 +30,10 @@ def test_torch_example(site):
 def test_doctor(site):
     output = site.start([*KPS, "doctor"]).succeeds()
     assert "skip TensorFlow" in output and output.count("got the right sum on cpu") == 2
+
+
+def test_keras_that_lacks_its_back_end_is_noticed(monkeypatch):
+    monkeypatch.setenv("KERAS_BACKEND", "tensorflow")
+    check = next(each for each in machine_checks.run(trains=True) if each.name == "Keras")
+    assert check.status == "FAIL" and "No module named 'tensorflow" in check.detail
+    assert check.fix == "Set KERAS_BACKEND=jax or KERAS_BACKEND=torch."

@@ -31,7 +31,11 @@ def imports_of(code):
 def run(site, folder, code, command, **env):
     """On two workers, if it is a program for them. Returns the output of each process."""
     (folder / "train.py").write_text(code)
-    if re.search(r"(kps|hvd)\.init\(\)$|kps\.init\(\)  #|^kps\.distribute", code, re.MULTILINE):
+    if re.search(
+        r"(kps|hvd)\.init\(\)$|kps\.init\(\)  #|^kps\.distribute|^import kps\.torch",
+        code,
+        re.MULTILINE,
+    ):
         tasks = site.job(site.cluster(worker=2), command, cwd=folder, **env).values()
     else:
         tasks = [site.start(command, folder, **env)]

@@ -5,11 +5,12 @@ import shutil
 import signal
 import socket
 import subprocess
+import time
 import urllib.request
 
 import pytest
 from harness.elastic import Job, said
-from harness.tasks import KPS, script, tf_config, until
+from harness.tasks import KPS, SCRIPTS, script, tf_config, until
 from prometheus_client.parser import text_string_to_metric_families
 
 
@@ -77,6 +78,17 @@ def test_stuck_fit_shows_steps_and_who_waits_for_whom(site, need, tmp_path):
     )
     go.touch()
     job.ends_alike()
+
+
+def test_it_shows_the_script_without_its_arguments_and_the_start(site):
+    cluster, before = site.cluster(worker=2), int(time.time())
+    site.job(cluster, script("be_late", "sleeps"))["worker 1"].says("late")
+    picture, _ = picture_when(waits("worker 0"), site, cluster["worker"][1])
+    assert picture["script"] == str(SCRIPTS / "be_late.py")
+    assert before <= picture["started"] <= time.time()
+    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(picture["started"]))
+    table = status(site, cluster["worker"][0]).succeeds()
+    assert f"It began at {when}, and runs {picture['script']}." in table
 
 
 def test_from_another_host_only_with_the_secret(hosts, site):

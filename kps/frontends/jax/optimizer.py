@@ -1,7 +1,8 @@
 """`kps.DistributedOptimizer` and `kps.broadcast_variables` for Optax and pytrees."""
 
+import functools
 import importlib
-from collections.abc import MutableMapping, MutableSequence
+from collections.abc import Callable, MutableMapping, MutableSequence
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from kps.collectives.guard import require_worker
 from kps.collectives.request import Tensor
 from kps.engine.arrays import Array
 from kps.errors import ConfigError
-from kps.ops.jax import backend
+from kps.ops.jax import autodiff, backend
 from kps.runtime import session
 from kps.runtime.groups import Group
 from kps.training import strategies
@@ -47,6 +48,7 @@ def distribute(transformation: Any, options: Options, *choices: Any) -> Any:
             'With Optax, kps.DistributedOptimizer has no mode, no overlap="forward" and no '
             "PowerSGD, since those keep a state between the steps."
         )
+    autodiff.crossing_factor = functools.partial(_when_run, _crossing_factor)
     inner = optax.with_extra_args_support(transformation)
     known: dict[object, list[_Leaf]] = {}
 
@@ -54,11 +56,7 @@ def distribute(transformation: Any, options: Options, *choices: Any) -> Any:
         require_worker()
         if "value_fn" in extra and session.has_peers():
             raise ConfigError("A line search would see only this worker's loss, so kps refuses it.")
-        count = (
-            jax.experimental.io_callback(_count, jax.ShapeDtypeStruct((), "float32"), ordered=True)
-            if backend.is_tracing()
-            else _count()
-        )
+        count = _when_run(_count)
         if session.has_peers():
             named, structure = jax.tree.flatten_with_path(updates)
             floats = {
@@ -105,8 +103,19 @@ def broadcast_variables(tree: Any, root: int, name: str | None, group: Group | N
     return result
 
 
+def _when_run(number: Callable[[], Array]) -> Tensor:
+    """A trace outlasts the batch that it was made for."""
+    if not backend.is_tracing():
+        return number()
+    return jax.experimental.io_callback(number, jax.ShapeDtypeStruct((), "float32"), ordered=True)
+
+
+def _crossing_factor() -> Array:
+    step = session.current().own_step
+    return np.array(step.crossing_factor() if step else 1, "float32")
+
+
 def _count() -> Array:
-    """Runs with the step, since a trace outlasts the batch that it was made for."""
     job = session.current()
     if job.own_step:
         job.own_step.trains = True

@@ -10,7 +10,6 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from kps.collectives.request import Tensor
 from kps.collectives.tensors import push_pull
-from kps.errors import ConfigError
 from kps.frontends.torch import internals
 from kps.frontends.torch.weight import known
 from kps.runtime import session
@@ -45,12 +44,11 @@ def joined(layer: Any, input: Tensor, group: Group | None = None) -> Tensor:
     values = input.movedim(1, -1).to(torch.promote_types(input.dtype, torch.float32))
     flat = values.reshape(-1, layer.num_features)
     # Workers compare a dict's keys, so those on different branches cannot mix two layers' sums.
-    label, sums = _label_of(layer), [_weighed(flat.sum(0), -1), flat.new_tensor(len(flat))]
+    label, sums = _label_of(layer), [flat.sum(0), flat.new_tensor(len(flat))]
     total, count = push_pull({label: sums}, op="sum", group=group)[label]
-    mean = _weighed(total, 1) / count
+    mean = total / count
     # A second exchange, since the mean of squares loses a small variance to rounding.
-    own = _weighed((flat - mean).square().sum(0), -1)
-    squares = _weighed(push_pull(own, op="sum", group=group), 1)
+    squares = push_pull((flat - mean).square().sum(0), op="sum", group=group)
     if layer.track_running_stats:
         layer.num_batches_tracked += 1
         rate = 1 / int(layer.num_batches_tracked) if layer.momentum is None else layer.momentum
@@ -61,23 +59,6 @@ def joined(layer: Any, input: Tensor, group: Group | None = None) -> Tensor:
     values = values if layer.weight is None else values * layer.weight
     values = values if layer.bias is None else values + layer.bias
     return values.movedim(-1, 1).to(input.dtype)
-
-
-def _weighed(tensor: Tensor, power: int) -> Tensor:
-    """In a `kps.Loop`, gradients must pass between the workers in proportion to their counts."""
-    if not (step := session.current().own_step) or not tensor.requires_grad:
-        return tensor
-
-    def scaled(gradient: Tensor) -> Tensor:
-        if not step.count:
-            raise ConfigError(
-                "This worker's rows count for nothing in the loss, but are part of the statistics "
-                "of batch normalisation.\n  Leave such rows out of the data, or use larger batches."
-            )
-        return gradient * step.count**power
-
-    (view := tensor.view_as(tensor)).register_hook(scaled)
-    return view
 
 
 def _label_of(layer: Any) -> str:
