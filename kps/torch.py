@@ -14,6 +14,7 @@ from torch.distributed.algorithms.join import Join
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from kps.frontends import hooks
+from kps.frontends.torch import internals
 from kps.frontends.torch.distributed import joining
 from kps.frontends.torch.distributed.process_group import NAME, ProcessGroup
 from kps.runtime import session
@@ -37,6 +38,7 @@ def _allow_cpu(plain: Any, ddp: Any, module: Any) -> None:
         plain(ddp, module)
 
 
+@internals.not_compiled_lazily
 def _keep_work(plain: Any, joinable: Any) -> Any:
     """DDP holds only the C++ half of this work until the backward pass."""
     work = plain(joinable)

@@ -23,7 +23,7 @@ class Loop:
                 ...  # The body is that of the single-process script.
 
     It calls `kps.init()`, and wraps torch optimizers in `kps.DistributedOptimizer`. Under
-    `KPS_MIN_WORKERS`, a step that a loss interrupts is undone and comes again.
+    `KPS_MIN_WORKERS`, a step that a lost worker interrupts is undone and comes again.
 
     Args:
         *state: All that training changes: objects with `state_dict` and `load_state_dict`, or
@@ -72,17 +72,23 @@ class Loop:
     def weigh(self, count: Any) -> None:
         """Says what this step's loss is a mean over, such as its tokens, if not over its rows."""
         step = self._step("weigh")
-        if not 0 <= (number := float(count)) < math.inf:
-            raise ValueError(f"loop.weigh takes a count of 0 or more, but got {number}.")
+        number = _count("weigh", count)
         if step.trains and number != step.count:
             raise ConfigError("Call loop.weigh before the gradients are computed.")
         step.count, step.is_weighed = number, True
 
-    def log(self, **values: Any) -> None:
-        """Notes numbers that are means over this worker's part, as the loss is, for `logs`."""
+    def log(self, count: Any = None, /, **values: Any) -> None:
+        """Notes numbers that are means over this worker's part, for `logs`.
+
+        Args:
+            count: What they are means over. By default that is what `weigh` was given, or else
+                the loss's own count for a loss, and the rows for any other number.
+            **values: Single numbers, by name.
+        """
         self._step("log")
         assert self._run
-        self._run.values |= {name: _number(name, value) for name, value in values.items()}
+        count = None if count is None else _count("log", count)
+        self._run.values |= {name: (_number(name, value), count) for name, value in values.items()}
 
     @property
     def logs(self) -> dict[str, float]:
@@ -141,6 +147,16 @@ class Batches:
 def _require_whole(what: str, value: Any, least: int) -> None:
     if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
         raise ValueError(f"{what} must be a whole number from {least}, but is {value!r}.")
+
+
+def _count(method: str, count: Any) -> float:
+    try:
+        number = float(count)
+    except TypeError as error:
+        raise TypeError(f"loop.{method} takes one number. Call it outside jax.jit.") from error
+    if not 0 <= number < math.inf:
+        raise ValueError(f"loop.{method} takes a count of 0 or more, but got {number}.")
+    return number
 
 
 def _number(name: str, value: Any) -> float:

@@ -34,19 +34,20 @@ class StepReport(NamedTuple):
 
     Attributes:
         looks: The batch's size, and sketches that are equal on workers that read the same data.
-        weight: The `count` of its `OwnStep`, from which the next four are too.
-        values: What the script has logged.
+        trains: As in its `OwnStep`, from which the next three are too.
+        values: What the script has logged, each with its count.
+        before: If some worker has no rows, a number for each part of the state before the step.
         has_left: Whether the script has left its loop over the batches.
         wants_regrouping: In which generation, or 0.
     """
 
     looks: list[list[float]]
-    weight: float
     trains: bool
     terms: list[list[float]]
     divides_by_all_rows: bool
     stepped: list[int]
-    values: dict[str, float]
+    values: dict[str, list[float]]
+    before: dict[str, float]
     busy_seconds: float
     has_left: bool
     shutdown: ShutdownRequest
@@ -80,10 +81,10 @@ class Progress:
         trains = False
         for report in reports:
             trains, self.trail = trains or report.trains, report.looks
-            for name, value in report.values.items():
+            for name, (value, count) in report.values.items():
                 total = self.sums[-1].setdefault(name, [0.0, 0.0])
-                if report.weight:  # A mean over nothing may not be a number.
-                    total[:] = total[0] + value * report.weight, total[1] + report.weight
+                if count:  # A mean over nothing may not be a number.
+                    total[:] = total[0] + value * count, total[1] + count
         self.step += trains
 
     def means(self, number: int) -> dict[str, float]:

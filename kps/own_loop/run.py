@@ -33,6 +33,10 @@ _OTHER_DATA = (
     "order of it, so going on would miss some examples and repeat others.\n  Pass the same data "
     "and batch size, and seed whatever splits or shuffles it. Or use another backup."
 )
+_NESTED = (
+    "loop.batches cannot go on after a later one has begun.\n  To validate within a pass, go "
+    "through the validation loader itself. Each worker then computes all of it, and gets the same."
+)
 _LEFT_TOO_SOON = (
     "A worker was lost in the step at which the script left its loop over the batches, so that "
     "step cannot be made again.\n  Start the job again. To be safe from this, break at the top of "
@@ -63,7 +67,7 @@ class Run:
     """It is the `Fit` of `kps.runtime.replay`.
 
     Attributes:
-        values: What the script has logged in the present step.
+        values: What the script has logged in the present step, with any count that it gave.
         latest_pass: The number within its epoch of the pass that has begun last.
     """
 
@@ -73,7 +77,7 @@ class Run:
         self._preemption: Preemption | None = None
         self._speeds = collections.defaultdict[int, Speeds](Speeds)  # By pass.
         self.at, self.latest_pass, self.is_over = Where(number, -1), -1, False
-        self.values: dict[str, float] = {}
+        self.values: dict[str, tuple[float, float | None]] = {}
         # For a worker that has resumed or come late: where it is to go on, and with what.
         self._ahead: tuple[Where, Flat] | None = None
         self._open: _Open | None = None
@@ -121,7 +125,7 @@ class Run:
                             self._job.abandoned_fit = self._job.abandoned_fit or self._catch_up
                         raise
                     if self._open is not made:
-                        raise ConfigError("loop.batches cannot go on after a later one has begun.")
+                        raise ConfigError(_NESTED)
                 reports = self._commit(has_left=False)
             if reports[0].has_left:  # This worker had no part of that batch.
                 break
@@ -257,18 +261,22 @@ class Run:
         if state.torch and own.rows:
             state.torch.finish_step()
         job.own_step = None
+        own_steps.require_update(own)
         if log:
             log.suspend(False)
         is_due = job.presence and (job.termination.requested or job.presence.has_candidates)
         is_due = is_due and (job.rank == 0 or job.termination.requested)
         report = StepReport(
             steps.looks_of(batch),
-            own.count,
             own.trains,
             own.terms,
             own.divides_by_all_rows,
             sorted(own.stepped),
-            self.values,
+            {
+                name: [value, own.count_for(name, value) if count is None else count]
+                for name, (value, count) in self.values.items()
+            },
+            own_steps.before,
             own_steps.busy_seconds(),
             has_left,
             self._shutdown(),

@@ -17,10 +17,17 @@ from kps.runtime import session
 from kps.training.drift import is_rounding
 
 _DRIFTED = (
-    "All of the state must stay the same on all workers. Take what it depends on from loop.logs or "
-    "kps.push_pull, and not from this worker's own rows. In JAX, wrap the optimizer in "
-    "kps.DistributedOptimizer."
+    "All of the state must stay the same on all workers. Take what it depends on from loop.step, "
+    "loop.logs or kps.push_pull, and not from this worker's own rows or a count of your own."
 )
+_IN_JAX = " In JAX, wrap the outermost transformation in kps.DistributedOptimizer."
+
+
+def drifted(name: str, rank: int) -> MismatchError:
+    owner, _, path = name.partition("/")
+    where = f"the {owner.partition(' ')[2]} that kps.Loop was given" if " " in owner else owner
+    advice = _DRIFTED + _IN_JAX * ("optax" in sys.modules)
+    return MismatchError(f"In {where}, {path} differs between rank 0 and rank {rank}.\n  {advice}")
 
 
 class LoopState:
@@ -55,6 +62,12 @@ class LoopState:
     def of_script(self) -> Flat:
         """Its leaves are the script's own."""
         return trees.flattened(self._tree())
+
+    def sketch(self) -> dict[str, float]:
+        """Returns a number for each leaf that has any."""
+        arrays = {name: trees.as_numbers(leaf) for name, leaf in self.of_script().leaves.items()}
+        numeric = {name: a for name, a in arrays.items() if a.dtype.kind not in "OU"}
+        return {name: float(np.abs(a).sum(dtype="float64")) for name, a in numeric.items()}
 
     def whole(self) -> Flat:
         """Returns a portable copy."""
@@ -128,8 +141,7 @@ class LoopState:
         for name, value in before.items():
             theirs = trees.as_numbers(now.get(name))
             if value.shape != theirs.shape or not is_rounding(value, theirs):
-                problem = f"{name} differs between rank 0 and rank {job.rank}."
-                raise job.fail(MismatchError(f"{problem}\n  {_DRIFTED}"))
+                raise job.fail(drifted(name, job.rank))
 
     def _tree(self) -> dict[str, Any]:
         tree = {

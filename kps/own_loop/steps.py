@@ -16,9 +16,10 @@ from kps.dealing.walk import Batch
 from kps.engine.library import Absence
 from kps.errors import ConfigError, MismatchError
 from kps.own_loop.progress import StepReport
-from kps.own_loop.state import LoopState
+from kps.own_loop.state import LoopState, drifted
 from kps.runtime import session
 from kps.runtime.own_step import OwnStep
+from kps.training.drift import is_rounding
 
 _TITLE = "the end of a step of kps.Loop"
 _OTHER_DATA = (
@@ -38,6 +39,11 @@ _BY_ALL_ROWS = (
     "batch.\n  Divide by len() of this worker's inputs. If it is a mean all the same, say over how "
     "many with loop.weigh(count)."
 )
+_NOT_HELD = (
+    "The step has not put the new parameters and the optimizer's new state into a dict that "
+    "kps.Loop was given, so they would be neither saved nor handed on.\n  Change that dict in "
+    "place in each step, as with state.update(new), and do not bind its name to another."
+)
 _OWN_COUNT = (
     "The optimizer is stepped after only some batches, by a count that is the script's own. Such a "
     "count goes wrong when a step is made again, and after a resume.\n  Use loop.batch or "
@@ -50,12 +56,17 @@ class Steps:
 
     Args:
         speeds: They last from epoch to epoch.
+
+    Attributes:
+        before: For the present step's report.
     """
 
     def __init__(self, state: LoopState, speeds: Speeds, seed: int) -> None:
         self._job, self._state, self._speeds, self._seed = session.current(), state, speeds, seed
         self._stepped: list[int] | None = None  # In the first step that trained.
         self._clock = self._read_clock()
+        self.before: dict[str, float] = {}
+        self._held: list[Any] | None = None  # A JAX loop's leaves, until it has first trained.
 
     def share(self, rows: int) -> tuple[int, int]:
         job = self._job
@@ -67,6 +78,10 @@ class Steps:
         """Returns the step and its data. A batch may have no row for the last ranks."""
         start, stop = self.share(batch.rows)
         self._clock = self._read_clock()
+        # A worker with no rows takes the others' state, which would hide that its own differed.
+        self.before = self._state.sketch() if batch.rows < self._job.size else {}
+        may_be_first = self._stepped is None and "jax" in sys.modules
+        self._held = list(self._state.of_script().leaves.values()) if may_be_first else None
         part = batch.take(start, stop) if start < stop else None
         # Masks and noise differ between the parts, and choices for the whole batch do not.
         chance.seed_all(own := chance.derived(self._seed, number, start))
@@ -74,6 +89,15 @@ class Steps:
         if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
             torch.cuda.manual_seed(own)
         return OwnStep(stop - start, batch.rows, stop - start), part
+
+    def require_update(self, own: OwnStep) -> None:
+        """JAX changes nothing in place, so a script may go on with other arrays than the loop's."""
+        if self._held is None or not own.optax_values:
+            return
+        leaves, held = self._state.of_script().leaves.values(), set(map(id, self._held))
+        size = sum(np.size(leaf) for leaf in leaves if id(leaf) not in held)
+        if size < own.optax_values and self._state.may_repeat:
+            raise self._job.fail(ConfigError(_NOT_HELD))
 
     def busy_seconds(self) -> float:
         (began, waited), (now, waited_now) = self._clock, self._read_clock()
@@ -84,7 +108,7 @@ class Steps:
         if rows >= self._job.size:
             return objects.survey(_TITLE, own)
         reports = objects.end_round(_TITLE, own, Absence.GO_ON)
-        self._state.align(strictly=False)
+        self._state.align(strictly=self._job.rank < rows)
         return reports
 
     def conclude(self, reports: Mapping[int, StepReport], number: int, rows: int) -> None:
@@ -94,6 +118,10 @@ class Steps:
         for rank, theirs in reports.items():
             if not look_alike(first.looks, theirs.looks):
                 raise job.fail(ConfigError(_OTHER_DATA % (number, rank)))
+            for name in first.before.keys() | theirs.before.keys():
+                both = (np.array(each.before.get(name, np.nan)) for each in (first, theirs))
+                if not is_rounding(*both):
+                    raise job.fail(drifted(name, rank))
             if rank < rows and theirs.has_left != first.has_left:
                 raise job.fail(
                     MismatchError(

@@ -1,6 +1,7 @@
 """The step of a `kps.Loop` that this worker is in, as optimizers and layers see it."""
 
 import dataclasses
+from typing import Any
 
 from kps.errors import ConfigError
 
@@ -17,6 +18,8 @@ class OwnStep:
         terms: Where kps has read the loss: the count of each of its terms.
         divides_by_all_rows: Whether one of those is a sum over the size of the whole batch.
         stepped: The optimizers that have made an update, by their place in the state.
+        means: Values that were computed in this step, each with what it is a mean over.
+        optax_values: How many numbers Optax was given, as gradients and as its state.
     """
 
     rows: int
@@ -27,6 +30,19 @@ class OwnStep:
     terms: list[list[float]] = dataclasses.field(default_factory=list)
     divides_by_all_rows: bool = False
     stepped: set[int] = dataclasses.field(default_factory=set)
+    means: list[tuple[Any, Any]] = dataclasses.field(default_factory=list)
+    optax_values: int = 0
+
+    def count_for(self, name: str, value: float) -> float:
+        """What a logged value is a mean over, if the script has not said."""
+        if self.is_weighed:
+            return self.count
+        means = {repr(float(mean)): float(count) for mean, count in self.means}
+        if (known := means.get(repr(value))) is not None:
+            return known
+        if "loss" not in name.lower():
+            return self.rows
+        return self.count if self.trains else next(iter(means.values()), self.rows)
 
     def crossing_factor(self) -> float:
         """Scales a gradient on its way to other workers, and divides one that comes from them.

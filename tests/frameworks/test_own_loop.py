@@ -9,6 +9,7 @@ import numpy as np
 import optax
 import pytest
 import torch
+import torch.utils.checkpoint
 from harness import own_loops
 from harness.own_loops import Plain
 from torch import nn
@@ -62,6 +63,10 @@ LOSSES = {
     "a selection's error": lambda s, t, _: F.mse_loss(s[..., 0][t >= 0], t[t >= 0].double()),
     "a sum over its rows": lambda s, t, _: entropy(s, t, reduction="sum") / len(s),
     "a penalty": lambda s, t, m: entropy(s, t) + 0.1 * sum(p.pow(2).sum() for p in m.parameters()),
+    "a mask's mean": lambda s, t, _: (s[..., 0] ** 2 * (t >= 0)).mean() / (t >= 0).double().mean(),
+    "two divisors": lambda s, t, _: s.square().sum() / 12 / len(s),
+    "a list": lambda s, t, _: sum([entropy(s, t), entropy(s * 2, t)]) / 2,
+    "a learned factor": lambda s, t, m: entropy(s, t) * (-m.bias[0]).exp() + m.bias[0] / 2,
     "two means": lambda s, t, _: s.square().mean() + s.abs().mean(),
 }
 
@@ -104,12 +109,102 @@ def test_gradients_cross_between_uneven_parts_in_jax(pool, compiled):
     np.testing.assert_allclose(ours, train(Plain, lambda o: o, lambda v: v), atol=1e-6)
 
 
-def test_a_part_with_no_target_counts_for_nothing(pool):
-    def data_of(x, y):
-        return [(x[:4], y[:4].abs() % 3 - 103 * (torch.arange(4) < 2)[:, None])]
+GUARDED = {
+    "not": LOSSES["a mask by hand"],
+    "clamp": lambda s, t, _: (s[..., 0] ** 2 * (t >= 0)).sum() / (t >= 0).sum().clamp(min=1),
+    "max": lambda s, t, _: entropy(s, t, reduction="sum") / max(1, (t >= 0).sum().item()),
+    "where": lambda s, t, _: s[..., 0].where(t >= 0, 0).sum() / max(1, (t >= 0).sum().item()),
+    "a mean": LOSSES["a mask's mean"],
+}
 
-    run = functools.partial(trained, loss_of=LOSSES["a mask by hand"], data_of=data_of)
+
+@pytest.mark.parametrize("guard", GUARDED)
+def test_a_part_with_no_target_counts_for_nothing(pool, guard):
+    def data_of(x, y):
+        return [(x[:4], (y[:4] % 3).masked_fill(torch.arange(4)[:, None] < 2, -100))]
+
+    run = functools.partial(trained, loss_of=GUARDED[guard], data_of=data_of)
     assert_close(pool.run(lambda: run(kps.Loop))[0], run(Plain))
+
+
+def test_a_compiled_loss_needs_its_count(pool):
+    def run(make_loop, weighs=True):
+        x, y, model = rows_and_model()
+        loop = make_loop(model, optimizer := torch.optim.SGD(model.parameters(), 0.5))
+        compiled = torch.compile(
+            lambda x, y: entropy(model(x), y), backend="aot_eager", fullgraph=True
+        )
+        for inputs, targets in loop.batches([(x, y)]):
+            loss = compiled(inputs, targets)
+            loop.weigh((targets >= 0).sum()) if weighs else None
+            loss.backward()
+            optimizer.step()
+        return model.state_dict()
+
+    assert_close(pool.run(lambda: run(kps.Loop))[0], run(Plain))
+    pool.fail(lambda: run(kps.Loop, False), kps.ConfigError, "CompiledFunction", "loop.weigh")
+
+
+def test_gradients_by_hand_and_a_root_of_joined_sums(pool):
+    def run(make_loop, total):
+        x, y, model = rows_and_model()
+        loop = make_loop(model, optimizer := torch.optim.SGD(model.parameters(), 0.5))
+        for inputs, targets in loop.batches([(x, y)] * 4):
+            if loop.batch % 2:
+                loop.weigh(1)
+                loss = (total(model(inputs).square().sum()) / total(len(inputs))).sqrt()
+            else:
+                loss = entropy(model(inputs), targets)
+            model.weight.grad, model.bias.grad = torch.autograd.grad(loss, model.parameters())
+            optimizer.step()
+        return model.state_dict()
+
+    total = functools.partial(kps.push_pull, op="sum")
+    assert_close(pool.run(lambda: run(kps.Loop, total), 3)[0], run(Plain, lambda own: own))
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_each_logged_number_counts_by_what_it_is_a_mean_over(pool, trains):
+    def numbers(model, inputs, targets):
+        scores = model(inputs)
+        loss = entropy(scores, targets, weight=torch.tensor([1, 5, 9.0]).double())
+        hits = (scores.argmax(-1) == targets)[targets >= 0].double()
+        own = {"nll": loss.item(), "twice_the_loss": 2 * loss.item(), "size": scores.abs().mean()}
+        return loss, own, hits
+
+    def data():
+        x, y, model = rows_and_model()
+        y[:5] = -100
+        return x, y, model
+
+    def run():
+        x, y, model = data()
+        for inputs, targets in (loop := kps.Loop(model)).batches([(x, y)]):
+            with torch.set_grad_enabled(trains):
+                loss, own, hits = numbers(model, inputs, targets)
+            loop.log(**own)
+            loop.log(len(hits), accuracy=hits.mean())
+            torch.autograd.grad(loss, model.weight) if trains else None
+        torch.jit.script(nn.CrossEntropyLoss())
+        return loop.logs
+
+    x, y, model = data()
+    _, right, hits = numbers(model, x, y)
+    right |= {"size": right["size"].item(), "accuracy": hits.mean().item()}
+    assert pool.run(run, 3)[2] == pytest.approx(right, abs=1e-12)
+
+
+@pytest.mark.parametrize("kept", [0, 1])
+def test_a_jax_state_that_the_loop_does_not_hold_is_refused(pool, tmp_path, kept):
+    def run():
+        optimizer = kps.DistributedOptimizer(optax.adam(0.1))
+        state = {"w": jax.numpy.ones(3)}
+        moments = optimizer.init(state["w"])
+        for _ in kps.Loop(state, backup=tmp_path).batches([np.ones(4)]):
+            updates, moments = optimizer.update(state["w"], moments)
+            state.update({"w": state["w"] + updates} if kept else {})
+
+    pool.fail(run, kps.ConfigError, "state.update(new)")
 
 
 def time_major(rows):
@@ -173,15 +268,25 @@ def mistaken(mistake):
         "no model": [optimizer],
         "no optimizer": [model],
         "own totals": [model, optimizer, totals],
+        "own totals, and a last batch of one": [model, optimizer, totals],
     }
+    size = 13 if "batch of one" in mistake else 4
     loop = kps.Loop(*state.get(mistake, [model, optimizer]))
-    for number, (inputs, targets) in enumerate(loop.batches(DataLoader(rows, 4, sampler=sampler))):
+    for number, (inputs, targets) in enumerate(
+        loop.batches(DataLoader(rows, size, sampler=sampler))
+    ):
         loss = entropy(
             scores := model(inputs), targets, reduction="sum" if "sum" in mistake else "mean"
         )
-        loss = {"two counts": loss + scores.square().mean(), "a sum by batch_size": loss / 4}.get(
-            mistake, loss
-        )
+        loss = {
+            "two counts": loss + scores.square().mean(),
+            "a sum by batch_size": loss / 4,
+            "a root": loss.sqrt(),
+            "a stack": torch.stack([loss, loss]).mean(),
+            "a ratio": loss / scores.mean(),
+        }.get(mistake, loss)
+        if mistake == "a hidden loss":
+            loss = torch.utils.checkpoint.checkpoint(entropy, scores, targets, use_reentrant=True)
         loss.backward()
         totals["loss"] += loss.item()
         if mistake != "enumerate" or number % 2:
@@ -202,7 +307,12 @@ def mistaken(mistake):
         ("no model", "Pass its whole module"),
         ("no optimizer", "SGD that kps.Loop was not given"),
         ("no scheduler", "StepLR that kps.Loop was not given"),
-        ("own totals", "dict/loss differs"),
+        ("own totals", "loss differs"),
+        ("own totals, and a last batch of one", "loss differs"),
+        ("a root", "SqrtBackward"),
+        ("a stack", "a stack of numbers"),
+        ("a ratio", "DivBackward"),
+        ("a hidden loss", "CheckpointFunction"),
         ("a sum", "is a sum over"),
         ("a sum by batch_size", "divided by 4"),
         ("two counts", "means over different things"),

@@ -194,7 +194,9 @@ def one_process(normalizes=False):
     return model.state_dict()
 
 
-@pytest.mark.parametrize("kind", ["plain", "SyncBatchNorm", "fp16 hook", "PowerSGD hook", "ZeRO"])
+@pytest.mark.parametrize(
+    "kind", ["plain", "SyncBatchNorm", "fp16 hook", "PowerSGD hook", "ZeRO", "compiled"]
+)
 def test_ddp_trains_the_model_of_one_process(pool, kind):
     def run():
         from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
@@ -209,7 +211,8 @@ def test_ddp_trains_the_model_of_one_process(pool, kind):
             ddp.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
         elif kind == "ZeRO":
             optimizer = ZeroRedundancyOptimizer(ddp.parameters(), torch.optim.Adam, lr=0.01)
-        train(ddp, own_rows(batches), optimizer)
+        forward = torch.compile(ddp, backend="aot_eager") if kind == "compiled" else ddp
+        train(forward, own_rows(batches), optimizer)
         if kind == "ZeRO":
             optimizer.consolidate_state_dict(to=1)
         return ddp.module.state_dict()

@@ -56,7 +56,8 @@ def distribute(transformation: Any, options: Options, *choices: Any) -> Any:
         require_worker()
         if "value_fn" in extra and session.has_peers():
             raise ConfigError("A line search would see only this worker's loss, so kps refuses it.")
-        count = _when_run(_count)
+        values = sum(map(np.size, jax.tree.leaves([updates, state])))
+        count = _when_run(functools.partial(_count, values))
         if session.has_peers():
             named, structure = jax.tree.flatten_with_path(updates)
             floats = {
@@ -115,10 +116,10 @@ def _crossing_factor() -> Array:
     return np.array(step.crossing_factor() if step else 1, "float32")
 
 
-def _count() -> Array:
+def _count(values: int) -> Array:
     job = session.current()
     if job.own_step:
-        job.own_step.trains = True
+        job.own_step.trains, job.own_step.optax_values = True, values
     elif job.replay:
         raise ConfigError(_NEEDS_A_LOOP)
     return np.array(job.own_step.count if job.own_step else 1, "float32")

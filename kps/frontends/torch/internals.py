@@ -1,5 +1,7 @@
 """Everything private in torch that kps relies on. No other file names any of it."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -7,6 +9,7 @@ import torch
 from torch.utils import _foreach_utils
 from torch.utils._python_dispatch import TorchDispatchMode
 
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 DispatchMode: Any = TorchDispatchMode
@@ -23,6 +26,14 @@ def not_compiled(function: F) -> F:
 def not_compiled_lazily(function: F) -> F:
     """As `not_compiled`, but torch's compiler, which takes a second, loads on the first call."""
     return torch._disable_dynamo(function)  # type: ignore[no-any-return]
+
+
+def methods_not_compiled(kind: type[T]) -> type[T]:
+    """For a class that torch's C++ calls, also from within compiled code."""
+    for name, method in list(vars(kind).items()):
+        if inspect.isfunction(method):
+            setattr(kind, name, not_compiled_lazily(method))
+    return kind
 
 
 def is_tracing() -> bool:
@@ -106,6 +117,22 @@ def is_in_backward() -> bool:
 def saved(node: Any, name: str) -> Any:
     """What a node of the graph has kept under that name, or None."""
     return getattr(node, f"_saved_{name}", None)
+
+
+def shape_of(node: Any) -> list[int]:
+    """That of the first tensor that a node of the graph has made."""
+    return list(node._input_metadata[0].shape)
+
+
+def around_entropies(handler: Callable[..., Any]) -> None:
+    """Patches what `cross_entropy` and `nll_loss` call, however the script has imported those."""
+
+    def wrapped(plain: Any) -> Any:
+        return functools.wraps(plain)(lambda *args, **kwargs: handler(plain, *args, **kwargs))
+
+    for name in ("cross_entropy_loss", "nll_loss_nd"):
+        setattr(torch._C._nn, name, wrapped(getattr(torch._C._nn, name)))
+        torch.jit._builtins._register_builtin(getattr(torch._C._nn, name), f"aten::{name}")
 
 
 def uncompiled(module: Any) -> Any:

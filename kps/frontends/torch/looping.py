@@ -145,18 +145,47 @@ def _trainees_of(optimizer: Any) -> Trainees | None:
 
 
 @internals.not_compiled
-def _backward(plain: Any, tensors: Any, *args: Any, **kwargs: Any) -> None:
-    if (step := _step()) and not internals.is_in_backward():
-        is_loss = torch.is_tensor(tensors) and not (args and args[0] is not None)
-        if is_loss and not step.is_weighed:
-            counts = terms.counts_of(tensors, step)
-            step.count = counts[0] if counts else step.rows
-            step.terms.append(counts)
-        step.trains = True
-        for owner, place in list(_owners.values()):
-            if trainees := owner():
-                trainees.unstepped.add(place)
-    plain(tensors, *args, **kwargs)
+def _backward(
+    plain: Any, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any
+) -> None:
+    _note_loss(tensors, grad_tensors)
+    plain(tensors, grad_tensors, *args, **kwargs)
+
+
+@internals.not_compiled
+def _grad(
+    plain: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    inputs = inputs if torch.is_tensor(inputs) or isinstance(inputs, dict | Sequence) else [*inputs]
+    if _step() and any(isinstance(x, torch.nn.Parameter) for x in backend.flatten(inputs)[0]):
+        _note_loss(outputs, grad_outputs)
+    return plain(outputs, inputs, grad_outputs, *args, **kwargs)
+
+
+def _note_loss(losses: Any, seed: Any) -> None:
+    if not (step := _step()) or internals.is_in_backward() or internals.is_tracing():
+        return
+    if not step.is_weighed:
+        listed = [losses] if torch.is_tensor(losses) else losses
+        counts = [count for loss in listed for count in terms.counts_of(loss, seed, step)]
+        step.count = counts[0] if counts else step.rows
+        step.terms.append(counts)
+    step.trains = True
+    for owner, place in list(_owners.values()):
+        if trainees := owner():
+            trainees.unstepped.add(place)
+
+
+def _entropy(plain: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """Notes the count for `loop.log`, since validation has no graph to read it from."""
+    result = plain(*args, **kwargs)
+    if not torch.compiler.is_compiling() and (step := _step()) and args[3:4] == (terms.MEAN,):
+        _, target, weights, _, ignored = args[:5]
+        if not target.is_floating_point():
+            counts = (target != ignored).double()
+            counts = counts if weights is None else counts * weights[target * counts.long()]
+            step.means.append((result.detach(), counts.sum()))
+    return result
 
 
 @internals.not_compiled
@@ -216,6 +245,8 @@ def _forward(plain: Any, ddp: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 hooks.patch(torch.autograd, "backward", _backward)
+hooks.patch(torch.autograd, "grad", _grad)
+internals.around_entropies(_entropy)
 hooks.patch(_BatchNorm, "forward", _normalize)
 hooks.patch(DistributedDataParallel, "forward", _forward)
 hooks.patch(torch.amp.GradScaler, "step", _step_scaled)

@@ -14,6 +14,7 @@ from kps.errors import ConfigError
 from kps.frontends.torch.distributed.messages import Messages
 from kps.frontends.torch.distributed.operations import Call, joined
 from kps.frontends.torch.distributed.work import Operation, Work
+from kps.frontends.torch.internals import methods_not_compiled
 from kps.runtime import session
 from kps.runtime.groups import EVERYONE, Chosen, Group
 
@@ -21,6 +22,7 @@ Tensors = list[Tensor]
 NAME = "kps"
 
 
+@methods_not_compiled
 class ProcessGroup(dist.ProcessGroup):
     """
     Args:

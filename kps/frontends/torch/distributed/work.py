@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from kps.collectives.request import Request, Tensor
 from kps.errors import DeadlineError
+from kps.frontends.torch.internals import methods_not_compiled
 from kps.ops.torch import backend
 from kps.runtime import session
 
@@ -29,6 +30,7 @@ class Operation(NamedTuple):
     finish: Callable[[list[Tensor]], object]
 
 
+@methods_not_compiled
 class Work(dist.Work):
     """Starts when it is made.
 
