@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import signal
 import threading
 import time
@@ -118,3 +119,18 @@ def test_a_checkpoint_opens_with_numpy_and_fits_only_its_model(pool, tmp_path):
     other = lambda: own_loops.train(kps.Loop, backup=tmp_path, kind="words")  # noqa: E731
     pool.fail(other, kps.ConfigError, "does not fit this model")
     assert path.exists()
+
+
+@pytest.mark.parametrize("kind", ["scaled", "jax"])
+def test_a_stored_checkpoint_goes_on_to_the_same_model(pool, tmp_path, kind):
+    shutil.copytree(ROOT / "tests" / "data" / "loop-format-3" / kind, tmp_path, dirs_exist_ok=True)
+
+    def run():
+        steps = []
+        return own_loops.train(
+            kps.Loop, lambda *at: steps.append(at), kind=kind, backup=tmp_path
+        ), steps
+
+    result, steps = pool.run(run)[0]
+    own_loops.check(result, kind=kind)
+    assert steps[0] == ("step", 7)
