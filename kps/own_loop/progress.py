@@ -34,7 +34,7 @@ class StepReport(NamedTuple):
 
     Attributes:
         looks: The batch's size, and sketches that are equal on workers that read the same data.
-        trains: As in its `OwnStep`, from which the next three are too.
+        trains: As in its `OwnStep`, from which the next four are too.
         values: What the script has logged, each with its count.
         before: If some worker has no rows, a number for each part of the state before the step.
         has_left: Whether the script has left its loop over the batches.
@@ -45,6 +45,7 @@ class StepReport(NamedTuple):
     trains: bool
     terms: list[list[float]]
     divides_by_all_rows: bool
+    divisors: list[float]
     stepped: list[int]
     values: dict[str, list[float]]
     before: dict[str, float]
@@ -65,6 +66,8 @@ class Progress:
         closing: The same after its order was drawn, which is how they are left at its end.
         generators: By their first seeds, the states of the loaders' own generators.
         trail: The `looks` of the pass's latest batch.
+        doubts: In how many steps all workers have divided a sum by the same number, which may thus
+            be no count. While it is above 0, they get unequal parts. It is -1 once that is settled.
     """
 
     step: int = 0
@@ -73,6 +76,7 @@ class Progress:
     closing: Any = None
     generators: dict[int, Any] = dataclasses.field(default_factory=dict)
     trail: list[list[float]] = dataclasses.field(default_factory=list)
+    doubts: int = 0
 
     def begin_pass(self, number: int, opening: Any) -> None:
         self.sums[number:], self.opening, self.trail = [{}], opening, []

@@ -271,6 +271,7 @@ class Run:
             own.trains,
             own.terms,
             own.divides_by_all_rows,
+            own.divisors,
             sorted(own.stepped),
             {
                 name: [value, own.count_for(name, value) if count is None else count]

@@ -39,6 +39,12 @@ _BY_ALL_ROWS = (
     "batch.\n  Divide by len() of this worker's inputs. If it is a mean all the same, say over how "
     "many with loop.weigh(count)."
 )
+_NO_COUNT = (
+    "The loss is a sum over this worker's rows, or one that is divided by a constant, but kps.Loop "
+    "takes the mean of the workers' gradients.\n  Divide the sum by len() of this worker's inputs. "
+    "If it is a mean all the same, say over how many with loop.weigh(count)."
+)
+_MOST_DOUBTS = 4
 _NOT_HELD = (
     "The step has not put the new parameters and the optimizer's new state into a dict that "
     "kps.Loop was given, so they would be neither saved nor handed on.\n  Change that dict in "
@@ -69,10 +75,8 @@ class Steps:
         self._held: list[Any] | None = None  # A JAX loop's leaves, until it has first trained.
 
     def share(self, rows: int) -> tuple[int, int]:
-        job = self._job
-        self._speeds.follow(job.generation.number if job.generation else 0, job.size)
-        ends = [0, *itertools.accumulate(self._speeds.cut(rows))]
-        return ends[job.rank], ends[job.rank + 1]
+        ends = [0, *itertools.accumulate(self._cut(rows))]
+        return ends[self._job.rank], ends[self._job.rank + 1]
 
     def begin(self, batch: Batch, number: int) -> tuple[OwnStep, Any]:
         """Returns the step and its data. A batch may have no row for the last ranks."""
@@ -133,18 +137,42 @@ class Steps:
         for counts in zip(*(report.terms for report in present), strict=False):
             if len(set(map(len, counts))) == 1 and not _are_in_proportion(np.array(counts)):
                 raise job.fail(ConfigError(_OTHER_TERMS))
+        was_uneven = self._state.progress.doubts > 0
         if first.trains:
             # Later on, that would be a count of tokens that happens to be the same.
             if self._stepped is None and all(report.divides_by_all_rows for report in present):
                 raise job.fail(ConfigError(_BY_ALL_ROWS % rows))
+            self._doubt(present, rows)
             self._stepped = first.stepped if self._stepped is None else self._stepped
             is_safe = self._state.has_counter or not self._state.may_repeat or job.rank >= rows
             if first.stepped != self._stepped and not is_safe:
                 raise job.fail(ConfigError(_OWN_COUNT))
-        if len(reports) == job.size:
+        if len(reports) == job.size and not was_uneven:
             self.share(rows)
             self._speeds.observe(np.array([r.busy_seconds for r in reports.values()]), rows, 1)
         self._state.progress.add(present)
+
+    def _cut(self, rows: int) -> list[int]:
+        job = self._job
+        self._speeds.follow(job.generation.number if job.generation else 0, job.size)
+        sizes = list(self._speeds.cut(rows))
+        if self._state.progress.doubts > 0 and min(sizes) == max(sizes) > 1:
+            sizes[0] += 1
+            sizes[-1] -= 1
+        return sizes
+
+    def _doubt(self, present: list[StepReport], rows: int) -> None:
+        """Equal parts cannot tell a count from a constant, and a count may be equal by chance."""
+        progress = self._state.progress
+        if progress.doubts < 0 or len(present) < 2 or not (progress.doubts or present[0].divisors):
+            return
+        by_term = zip(*(report.divisors for report in present), strict=False)
+        if not any(min(divisors) == max(divisors) > 0 for divisors in by_term):
+            progress.doubts = -1
+        elif not progress.doubts or len(set(self._cut(rows)) - {0}) > 1:
+            progress.doubts += 1
+        if progress.doubts > _MOST_DOUBTS:
+            raise self._job.fail(ConfigError(_NO_COUNT))
 
     def _read_clock(self) -> tuple[float, float]:
         return time.perf_counter(), self._job.counters().wait_ns / 1e9

@@ -17,6 +17,7 @@ class OwnStep:
         trains: Whether gradients have been computed.
         terms: Where kps has read the loss: the count of each of its terms.
         divides_by_all_rows: Whether one of those is a sum over the size of the whole batch.
+        divisors: What each sum in the loss was divided by.
         stepped: The optimizers that have made an update, by their place in the state.
         means: Values that were computed in this step, each with what it is a mean over.
         optax_values: How many numbers Optax was given, as gradients and as its state.
@@ -29,6 +30,7 @@ class OwnStep:
     trains: bool = False
     terms: list[list[float]] = dataclasses.field(default_factory=list)
     divides_by_all_rows: bool = False
+    divisors: list[float] = dataclasses.field(default_factory=list)
     stepped: set[int] = dataclasses.field(default_factory=set)
     means: list[tuple[Any, Any]] = dataclasses.field(default_factory=list)
     optax_values: int = 0

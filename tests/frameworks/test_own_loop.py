@@ -127,6 +127,19 @@ def test_a_part_with_no_target_counts_for_nothing(pool, guard):
     assert_close(pool.run(lambda: run(kps.Loop))[0], run(Plain))
 
 
+@pytest.mark.parametrize("by", ["its rows", "a constant", "nothing"])
+def test_equal_parts_do_not_hide_a_sum(pool, by):
+    def loss_of(scores, *_):
+        mean, total = scores.square().mean(), scores.square().sum() / 99
+        return {"its rows": total / len(scores), "a constant": total}.get(by, mean * len(scores))
+
+    run = functools.partial(trained, loss_of=loss_of, data_of=lambda x, y: [(x, y)] * 3)
+    if by == "its rows":
+        assert_close(pool.run(lambda: run(kps.Loop))[0], run(Plain))
+    else:
+        pool.fail(lambda: run(kps.Loop), kps.ConfigError, "divided by a constant")
+
+
 def test_a_compiled_loss_needs_its_count(pool):
     def run(make_loop, weighs=True):
         x, y, model = rows_and_model()

@@ -50,7 +50,12 @@ def _counts(loss: Tensor, step: OwnStep) -> Iterator[float]:
             is_count = node.next_functions[1:] in ((), ((None, 0),))
             own = (abs(float(saved(node, "other"))),) * is_count
             nodes.append((inputs[0], divisors + own))
-        elif kind in _LINEAR or (kind == "Mul" and len(inputs) == 1):
+        elif kind == "Mul" and len(inputs) == 1:
+            factors = (saved(node, name) for name in ("self", "other") if len(_inputs(node)) == 1)
+            is_rows = any(each is not None and each == step.rows for each in factors)
+            step.divisors += [1.0] * is_rows  # A mean times its rows is a sum.
+            nodes.append((inputs[0], divisors))
+        elif kind in _LINEAR:
             nodes += [(each, divisors) for each in reversed(inputs)]
         elif kind in ("Mean", "Sum") and saved(node, "self_sym_sizes") == ():
             nodes.append((inputs[0], divisors))
@@ -61,7 +66,8 @@ def _counts(loss: Tensor, step: OwnStep) -> Iterator[float]:
                 raise ConfigError(_IS_A_SUM)
             step.divides_by_all_rows |= step.all_rows in divisors and step.all_rows != step.rows
             is_guarded = divisors[-1] <= 1 and _is_of_nothing(node, loss)
-            yield 0.0 if is_guarded else math.prod(divisors)
+            step.divisors.append(0.0 if is_guarded else math.prod(divisors))
+            yield step.divisors[-1]
         elif kind.startswith("NllLoss") and reduction == MEAN:
             yield float(saved(node, "total_weight"))
         elif kind != "Mean" and reduction != MEAN:
