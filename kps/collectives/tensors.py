@@ -55,8 +55,8 @@ def push_pull(
         The same nest: of arrays if it held no tensor and the call is eager, else of tensors.
     """
     reduction = reduction_named(op)
-    if reduction <= Op.MEAN:
-        session.current().refuse_sum_of_parts()
+    if reduction <= Op.MEAN and (job := session.current_if_any()):
+        job.refuse_sum_of_parts()
     if (
         type(tensors) is np.ndarray
         and compression is None
