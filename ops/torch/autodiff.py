@@ -21,7 +21,8 @@ class _Collective(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *upstream: Tensor) -> Any:
-        if not (step := session.current().own_step):
+        job = session.current_if_any()
+        if not (step := job and job.own_step):
             return None, None, *context.collective(list(upstream))
         factor = step.crossing_factor()
         came = context.collective([g * factor if g.is_floating_point() else g for g in upstream])

@@ -112,7 +112,8 @@ def _when_run(number: Callable[[], Array]) -> Tensor:
 
 
 def _crossing_factor() -> Array:
-    step = session.current().own_step
+    job = session.current_if_any()
+    step = job and job.own_step
     return np.array(step.crossing_factor() if step else 1, "float32")
 
 
