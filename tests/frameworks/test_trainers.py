@@ -29,12 +29,12 @@ def without_kps(source):
 
 
 @pytest.mark.parametrize("model", ["tiny", "distilbert/distilgpt2"])
-@pytest.mark.parametrize("trainer", ["trainer", "accelerate", "lightning"])
+@pytest.mark.parametrize("trainer", ["trainer_gpt2.py", "accelerate_gpt2.py", "lightning_gpt2.py"])
 def test_example(site, request, tmp_path, trainer, model):
     from transformers import AutoModelForCausalLM
 
     model = request.getfixturevalue(model) if model == "tiny" else model
-    example, plain = ROOT / "examples" / f"{trainer}_gpt2.py", tmp_path / "plain.py"
+    example, plain = ROOT / "examples" / trainer, tmp_path / "plain.py"
     plain.write_text(without_kps(example.read_text()))
     ours = site.start(
         [*KPS, "run", "-n", 2, "--servers", 1, example, model, tmp_path / "kps"], **ENV
