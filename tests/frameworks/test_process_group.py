@@ -299,6 +299,17 @@ def test_a_script_for_torchrun_runs_under_each_launcher(site, launcher):
     assert launcher == "spawn" or ("it summed" in output and "summed 0 bytes" not in output)
 
 
+def test_a_failure_that_nobody_waits_for_fails_the_script(site, tmp_path):
+    (tmp_path / "train.py").write_text("""
+import time, torch, kps.torch
+torch.distributed.init_process_group("kps")
+work = torch.distributed.all_reduce(torch.ones(2 + kps.rank()), async_op=True)
+while not work.is_completed():
+    time.sleep(0.01)
+""")
+    site.start([*KPS, "run", "-n", 2, tmp_path / "train.py"]).fails("MismatchError", "all_reduce")
+
+
 def test_kps_run_sets_torchs_variables_and_is_not_misled_by_them(site):
     code = (
         "import os, kps; names = 'RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE MASTER_ADDR'.split();"

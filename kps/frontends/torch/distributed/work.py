@@ -79,8 +79,14 @@ class Work(dist.Work):
             finishes, self._is_awaited = not self._is_awaited, True
         self._finish() if finishes else self._over.wait()  # The engine keeps the deadline.
         if self._error:
+            _unheard.clear()
             raise self._error
         return True
+
+    def land(self) -> None:
+        """Called as the script ends, which must not succeed if it never waited for a failure."""
+        if self in _unheard:
+            self.wait()
 
     def is_completed(self) -> bool:
         with self._lock:
@@ -132,6 +138,9 @@ class Work(dist.Work):
                 self._stream.synchronize()  # Any stream may read the result next.
         except BaseException as error:
             self._error = error
+            if job := session.current_if_any():
+                _unheard.append(self)
+                job.unfinished.add(self)
         _open.pop(id(self), None)
         with self._lock:
             self._over.set()
@@ -141,6 +150,7 @@ class Work(dist.Work):
 
 
 _open: dict[int, Work] = {}
+_unheard: list[Work] = []  # They have failed, and no `wait` has raised since.
 
 
 def _complete(signal: int) -> None:
