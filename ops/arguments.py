@@ -16,7 +16,7 @@ def text(request: Request, spec_of: Callable[[Tensor], Spec]) -> str:
     specs = list(map(spec_of, request.tensors))
     dtype = 0 if request.op in OPAQUE else DTYPES[specs[-1].dtype]
     numbers = (int(request.op), dtype, request.priority, request.argument, int(request.rehearsal))
-    group = request.group.native
+    group, owned = request.group.native, request.owned
     lines = [
         request.name,
         request.title,
@@ -29,12 +29,13 @@ def text(request: Request, spec_of: Callable[[Tensor], Spec]) -> str:
             request.codec.parameter,
             len(request.tensors),
             *([THIS_HOST] if group is None else [len(group), *group]),
+            *([len(owned.spans) // 3, *owned.spans] if owned else [0]),
         ),
     ]
     for i, spec in enumerate(specs):
-        shape = [-1 if n is None else n for n in spec.shape or ()]
+        shape = [-1 if n is None else n for n in (owned.shapes[i] if owned else spec.shape or ())]
         lines += [
-            _words(spec.dtype, spec.itemsize, len(shape), *shape),
+            _words(spec.dtype, spec.itemsize, owned.own[i] if owned else 0, len(shape), *shape),
             request.labels[i].replace("\n", " ") if request.labels else "",
             request.notes[i] if request.notes else "",
         ]

@@ -11,14 +11,16 @@ import numpy as np
 
 from kps.checkpoint.files import CheckpointDirectory, DamagedError, Manifest
 from kps.checkpoint.keeper import Keeper
+from kps.checkpoint.shards import OwnedParts, StoredState
 from kps.checkpoint.tables import TableParts
 from kps.checkpoint.writer import brief
 from kps.collectives import objects
 from kps.collectives.tensors import label_of
 from kps.errors import ConfigError
 from kps.log import logger
+from kps.owners.moving import StateLostError
 from kps.replica.interface import Callbacks, Logs, Order, Replica, Variable
-from kps.replica.state import Kind, Saved, state_of
+from kps.replica.state import Kind, Saved, spread_shards, state_of
 from kps.runtime import encoding, session
 from kps.storage import parts
 from kps.tables.table import surviving
@@ -44,7 +46,7 @@ class WeightsFile(Protocol):
     def contents(self, extras: Saved) -> bytes:
         """Returns the whole file, with the entries "best weights" and "outer state" of `extras`."""
 
-    def load(self, path: Path, manifest: Manifest) -> Saved:
+    def load(self, path: Path, manifest: Manifest, stored: Mapping[int, StoredState]) -> Saved:
         """Returns those two entries. Raises ValueError if the checkpoint is of another model."""
 
 
@@ -75,6 +77,7 @@ class Backup(Keeper):
         self.each_epoch, self._deletes, self.file = each_epoch, deletes, file
         self._replica, self._callbacks = replica, callbacks
         self._parts = TableParts(directory, replica.tables)
+        self._owned = OwnedParts(directory, replica.sharded)
         self._state = state_of(replica, callbacks)
         self._trained = self._state.only(Kind.TRAINED)
         self._seeds: dict[int, Any] = {}  # By rank, as of the last `collect_seeds`.
@@ -85,6 +88,7 @@ class Backup(Keeper):
         """Called on every worker, also on one that joins late, once the model is built."""
         self._order = order
         self._open()
+        self._owned.begin()
         # Taken now, since a callback may freeze layers later and will do so again after a resume.
         self._outline = self.file.outline()
         self._note_non_finite()
@@ -93,7 +97,9 @@ class Backup(Keeper):
 
     def restore(self, steps: int | None) -> Resumption | None:
         """Gives all workers and their callbacks the latest good checkpoint, if there is one."""
-        if not (found := self._latest(self._load)):
+        with contextlib.suppress(StateLostError):  # A checkpoint may make up for that.
+            spread_shards(self._replica)
+        if not (found := self._latest(self._load, everywhere=bool(self._replica.sharded()))):
             return None
         name, holder, (manifest, best) = found
         self._state.load({"callbacks": manifest.callbacks, "best weights": best})
@@ -116,7 +122,7 @@ class Backup(Keeper):
         self._seeds |= objects.survey("the seeds for a checkpoint", self._own_seeds())
 
     def save(self, epoch: int, step: int, steps: int | None, logs: Logs | None = None) -> None:
-        """Copies the state on rank 0, and writes it in the background. It waits for tables."""
+        """Copies the state on rank 0, and writes it in the background. It waits for any parts."""
         if self._job.rank != 0:
             return
         replica, file = self._replica, self.file
@@ -145,13 +151,18 @@ class Backup(Keeper):
                     raise ValueError(f"training has diverged, and {label} is not finite")
                 contents = file.contents(saved)
             inherited: list[str] = []
-            if replica.tables():
+            if replica.tables() or replica.sharded():
                 self._writer.finish()  # The write under way removes all unfinished checkpoints.
                 self._make_room()
+            if replica.sharded():
+                manifest = manifest._replace(sharded=self._owned.save(name))
+            if replica.tables():
                 record, inherited = surviving(lambda: self._parts.save(name))
                 manifest = manifest._replace(tables=record)
             self._writer.start(functools.partial(self._write, name, manifest, contents, inherited))
         except Exception as error:  # A layer may save itself in its own way.
+            if replica.sharded():
+                self._job.check()
             self._writer.finish()  # So that no good state that waits its turn gives way to this.
             self._writer.start(functools.partial(_raise, error))
             self._writer.finish()
@@ -165,16 +176,19 @@ class Backup(Keeper):
                 ConfigError(f"Training has diverged, and {label} is not finite. {kept}")
             )
 
-    def end(self) -> None:
+    def end(self, keeps: bool) -> None:
+        """`keeps` is for a newcomer that passes a fit which the others have not finished."""
         try:
             # With no shared disk, another job's rank 0 may have come to use this host's directory.
-            if self._deletes and not self._writer.claim.has_rivals():
+            if self._deletes and not keeps and not self._writer.claim.has_rivals():
                 self._directory.clear()
         except Exception as error:  # Raising would cost the script the model that it has trained.
             logger.warning("Cannot empty %s: %s.", self._directory.path, brief(error))
         self._writer.close(whole_job=self._job.rank == 0)
 
     def _check_directory(self) -> None:
+        if self._replica.sharded():
+            self._owned.check_shared()
         if self._replica.tables():
             objects.survey("the wait for the servers of tables", None)
             if self._job.rank == 0:
@@ -184,7 +198,7 @@ class Backup(Keeper):
         return self._state.only("seeds").save()["seeds"]
 
     def _write(self, name: str, manifest: Manifest, weights: bytes, inherited: list[str]) -> str:
-        if not manifest.tables:
+        if not (manifest.tables or manifest.sharded):
             self._make_room()
         self._directory.add(name, manifest, weights, inherited)
         return name
@@ -199,8 +213,11 @@ class Backup(Keeper):
         return next((label_of(variable) or "a variable" for variable in bad), "")
 
     def _load(self, name: str) -> tuple[Manifest, Any]:
-        with self._directory.open(name) as (manifest, weights, folder):
-            extras = self.file.load(weights, manifest)
+        with (
+            self._directory.open(name) as (manifest, weights, folder),
+            self._owned.open(folder, manifest.sharded) as stored,
+        ):
+            extras = self.file.load(weights, manifest, stored)
         self._parts.check_fit(manifest.tables)
         if self._replica.updates() != manifest.updates:  # Keras only warns.
             raise ValueError("its optimizer is not this one")

@@ -14,12 +14,13 @@ from kps.runtime import encoding
 from kps.storage.directory import UNFINISHED, Storage, located
 from kps.storage.parts import CHECKPOINT
 
-FORMAT = 3
+FORMAT = 4
 _MANIFEST, _WEIGHTS = "manifest.json", "model.weights.h5"
 LOOP_STATE = "state.npz"  # In place of the weights, for `kps.Loop`.
 _EXAMPLE = "checkpoint-000000000-0000-00000000"
 _INSIDE = re.compile(
-    rf"({UNFINISHED})?(manifest\.json|model\.weights\.h5|state\.npz|rows-[0-9a-f]{{8}}-\d+)"
+    rf"({UNFINISHED})?"
+    r"(manifest\.json|model\.weights\.h5|state\.npz|(rows|owned)-[0-9a-f]{8}-\d+)"
 )
 # Formats 1 and 2 have no folders. The names of their files begin with that of the checkpoint.
 _FLAT = re.compile(rf"(?:{UNFINISHED})?({CHECKPOINT})\.(?:weights\.h5|json|(rows)-\d+)")
@@ -47,6 +48,7 @@ class Manifest(NamedTuple):
     logs: dict[str, Any] | None = None
     seeds: list[list[list[int]]] | None = None  # By rank, the state of each random generator.
     order: dict[str, Any] | None = None  # As `Order.order`.
+    sharded: dict[str, Any] | None = None  # See kps.checkpoint.shards.
 
     def new_name(self) -> str:
         return f"checkpoint-{self.updates:09d}-{self.epoch:04d}-{secrets.token_hex(4)}"
@@ -115,7 +117,12 @@ class CheckpointDirectory:
         with self.storage.writing(f"{name}/{self._weights}") as path:
             path.write_bytes(weights)
         digest = hashlib.sha256(weights).hexdigest()
-        fields = {"format": FORMAT, "weights_sha256": digest, **manifest._asdict()}
+        # Only sharded state needs the latest format, so an older kps can read any other.
+        fields = {
+            "format": FORMAT if manifest.sharded else 3,
+            "weights_sha256": digest,
+            **manifest._asdict(),
+        }
         with self.storage.writing(f"{name}/{_MANIFEST}") as path:
             path.write_text(json.dumps({**fields, "sha256": _digest(fields)}))
         self._keep_only([name, *previous])

@@ -1,7 +1,7 @@
 """Finds a job's latest good checkpoint among all workers' disks, and watches over its saves."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from kps.checkpoint.files import CheckpointDirectory, DamagedError, age_of
 from kps.checkpoint.writer import Writer, brief
@@ -36,11 +36,12 @@ class Keeper:
         self._writer = Writer(self._directory)
         self._writer.keep_claim()
 
-    def _latest(self, load: Callable[[str], T]) -> tuple[str, int, T] | None:
+    def _latest(self, load: Callable[[str], T], everywhere: bool) -> tuple[str, int, T] | None:
         """Has one worker `load` checkpoints, from the newest on, until one is not damaged.
 
         Args:
             load: It raises ValueError if the checkpoint is of another model.
+            everywhere: Whether all workers load, as each must where it owns a part of the state.
 
         Returns:
             On all workers: that checkpoint's name, the worker's rank and what `load` has returned.
@@ -48,8 +49,11 @@ class Keeper:
         offers = objects.survey("the search for checkpoints", self._take_stock())
         holders = {name: rank for rank in reversed(offers) for name in offers[rank]}
         for name in sorted(holders, key=age_of, reverse=True):
-            own = self._try(load, name) if self._job.rank == holders[name] else None
-            if loaded := objects.survey("loading a checkpoint", own)[holders[name]]:
+            is_holder = self._job.rank == holders[name]
+            own = self._try(load, name) if is_holder or everywhere else None
+            reports = objects.survey("loading a checkpoint", own if is_holder else bool(own))
+            loaded: Any = reports[holders[name]]
+            if loaded and (not everywhere or all(reports.values())):
                 return name, holders[name], loaded
             self._directory.damaged.add(name)
         if holders:

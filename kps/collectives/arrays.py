@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ def exchange(
     *,
     root: int | None = None,
     group: Group = EVERYONE,
+    meanwhile: Callable[[], None] | None = None,
     **options: Any,
 ) -> dict[int, Array]:
     """The arguments and result are `ArrayExchange`'s. `root` is a rank that it needs."""
@@ -30,7 +31,10 @@ def exchange(
 
     def once() -> dict[int, Array]:
         with job.explaining(KpsError):
-            return ArrayExchange(job.engine, op, arrays, group=group.native, **options).result()
+            started = ArrayExchange(job.engine, op, arrays, group=group.native, **options)
+            if meanwhile:
+                meanwhile()
+            return started.result()
 
     return job.together(options["title"], once, root, group.key)
 

@@ -43,6 +43,7 @@ class Options:
         weighs: Whether a worker counts by its part of a compiled loss, and not like any other.
         in_place: As in `Request`.
         is_wide: Whether they travel in float64.
+        shards_state: Whether each goes only to the owners of its part of the optimizer's state.
     """
 
     name: str = ""
@@ -53,6 +54,7 @@ class Options:
     weighs: bool = False
     in_place: bool = False
     is_wide: bool = False
+    shards_state: bool = False
     local: Local | None = None
     group: Group = EVERYONE
 

@@ -1,5 +1,6 @@
 """Collectives on Python objects, which run at once and are never traced."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -30,6 +31,8 @@ def barrier(*, name: str | None = None, group: Group | None = None) -> None:
     """Returns once every worker, or every member of `group`, has called it."""
     _refuse_tracing("barrier")
     nothing, name = [np.zeros(0, "float32")], checked_name(name)
+    if not (name or group or session.current().own_step):
+        session.current().attend()  # Scripts wait here for what rank 0 saves.
     exchange(Op.SUM, nothing, title="barrier", name=name, group=groups.checked(group))
 
 
@@ -105,11 +108,15 @@ def survey(title: str, report: T, name: str = "", group: Group = EVERYONE) -> di
     return {rank: encoding.loads(part) for rank, part in parts.items()}
 
 
-def end_round(title: str, report: T, absence: Absence) -> dict[int, T]:
+def end_round(
+    title: str, report: T, absence: Absence, meanwhile: Callable[[], None] | None = None
+) -> dict[int, T]:
     """A barrier that returns all workers' reports. `absence` is for their exchanges until then."""
     data = encoding.dumps(report)
     fits = len(data) * session.size() <= _MOST_BARRIER_BYTES
-    parts = _gather(Op.BARRIER, data if fits else b"", title, argument=absence)
+    if absence == Absence.FORBID:
+        session.current().attend()
+    parts = _gather(Op.BARRIER, data if fits else b"", title, argument=absence, meanwhile=meanwhile)
     if not all(parts.values()):
         parts = _gather(Op.GATHER, data, "the workers' reports")
     return {rank: encoding.loads(part) for rank, part in parts.items()}

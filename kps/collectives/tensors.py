@@ -139,7 +139,7 @@ def broadcast_variables(
     name: str | None = None,
     group: Group | None = None,
 ) -> None:
-    """Gives `variables` the root's values on every worker, but for random-seed state."""
+    """Gives `variables` the root's values on every worker, but for seeds and sharded state."""
     among = groups.checked(group)
     root, name = among.place_of(root_rank), checked_name(name)
     for variable in (listed := list(variables)):
@@ -147,7 +147,8 @@ def broadcast_variables(
             raise TypeError(f"broadcast_variables takes variables, but got {type(variable)}.")
     if session.current().alone:
         return
-    parts = _in_parts(backend_for(listed), [v for v in listed if v.name != SEED_STATE]) or [[]]
+    shared = [v for v in listed if v.name != SEED_STATE and not getattr(v, "is_sharded", False)]
+    parts = _in_parts(backend_for(listed), shared) or [[]]
     for number, part in enumerate(parts, 1):
         backend, values = converted(part or [np.zeros(0, "float32")], "broadcast_variables")
         title = "broadcast_variables" + (f" {number}/{len(parts)}" if len(parts) > 1 else "")

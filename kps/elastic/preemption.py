@@ -1,5 +1,6 @@
 """What SIGTERM does during `fit`: the task leaves, or the whole job saves and stops."""
 
+import contextlib
 import time
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, NoReturn
@@ -60,6 +61,9 @@ class Preemption:
                 ) from None
             logger.info("%s", job.fail(TerminatedError(f"Stopping on a SIGTERM. Saved {path}.")))
             raise SystemExit(TERMINATED_STATUS)
+        if job.attendant:  # Rank 0 ends the job when it has all parts.
+            with contextlib.suppress(PeerLostError):
+                job.attendant.attend()
         # This is no exchange, which would make the workers regroup if rank 0 were killed.
         deadline = time.monotonic() + _WAITS_FOR_WRITES * job.settings.stall_timeout
         while not job.engine.reaches(State.CLOSED) and time.monotonic() < deadline:

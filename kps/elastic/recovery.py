@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 from kps.elastic.preemption import Preemption, ShutdownRequest
 from kps.errors import PeerLostError
+from kps.owners.moving import StateLostError
 from kps.replica import sync
 from kps.replica.interface import Phase, Shards
-from kps.replica.state import DEALT, Kind, Saved, State
+from kps.replica.state import DEALT, Kind, Saved, State, spread_shards
 from kps.runtime import encoding, session
 from kps.runtime.replay import Position, ReplayLog
 
@@ -59,7 +60,8 @@ class Recovery:
         self._job, self._log, self._preemption = session.current(), log, preemption
         self._state, self._replica = state, state.replica
         self._batches, self._on_regroup, self._on_resume = batches, on_regroup, on_resume
-        self.started = self._leaves = False
+        self.started = self._leaves = self._is_behind = False
+        self._lost: StateLostError | None = None
         self._deals, self._shards, self._held_entries = deals, shards, Saved()
         self._held: sync.Snapshot = []
         self.first_step = 0
@@ -97,9 +99,21 @@ class Recovery:
             self.started = True
         self._preemption.decide(theirs.shutdown for theirs in reports.values())
         self._leaves = reports[self._job.rank].shutdown.leaves
+        self._is_behind = behind
         self._on_regroup()
 
+    def regrouped(self) -> None:
+        for shards in self._replica.sharded().values():
+            shards.end_step(commits=self._is_behind)
+        try:
+            if self.started:
+                spread_shards(self._replica)
+        except StateLostError as error:
+            self._lost = error
+
     def resume(self) -> None:
+        if self._lost:
+            raise self._lost
         sync.restore(self._held)
         self._state.load(self._held_entries)
         self._held, self._held_entries = [], {}
@@ -121,6 +135,8 @@ class Recovery:
         if outcome := self._log.outcome():
             (raised, light), final = outcome
             state.load({} if self.started else light | (final or {}))
+            for shards in () if self.started else self._replica.sharded().values():
+                shards.forget()
         else:
             light = state.only("callbacks").save()
             final = final or state.only(Kind.TRAINED, "layout").save()

@@ -44,9 +44,10 @@ class ArrayExchange(Exchange):
         inputs = [np.require(array, requirements=("C", "A")) for array in arrays]
         # A gather's are never written.
         self._outputs = inputs if self._gathers else list(outputs or map(np.empty_like, inputs))
+        wholes = self._outputs if op == Op.BROADCAST else inputs  # With spans, they differ.
         buffers = [
-            Buffer((a, b), a.ctypes.data, b.ctypes.data, a.nbytes, a.dtype.name, a.shape)
-            for a, b in zip(inputs, self._outputs, strict=True)
+            Buffer((a, b), a.ctypes.data, b.ctypes.data, whole.nbytes, a.dtype.name, whole.shape)
+            for a, b, whole in zip(inputs, self._outputs, wholes, strict=True)
         ]
         super().__init__(engine, op, buffers, **options)
 

@@ -48,6 +48,7 @@ def request_for(
     codec: Codec = UNCOMPRESSED,
     group: Sequence[int] | None = (),
     timeout: float = 0,
+    spans: Sequence[int] = (),
 ) -> CRequest:
     """The arguments are as in kps_request. A `group` of None is this host's workers."""
     blank = [""] * len(buffers)
@@ -79,6 +80,8 @@ def request_for(
         (ctypes.c_int32 * len(group))(*group) if group else None,
         THIS_HOST if group is None else len(group),
         timeout,
+        _dimensions(*spans) if spans else None,
+        len(spans) // 3,
     )
 
 

@@ -16,6 +16,7 @@ LIBRARY = Path(__file__).parent / "_engine.abi3.so"
 DTYPES = {"float16": 1, "bfloat16": 2, "float32": 3, "float64": 4, "int32": 5, "int64": 6}
 GPU_ROOM = 4096
 LAST_WORDS = "kps last words"  # KPS_LAST_WORDS.
+OWNERS = "kps owners"  # KPS_OWNERS.
 FIRST_PRESENT, POLL, SCATTER, EVEN = -1, -2, -3, -4  # Arguments of exchanges.
 THIS_HOST = -1  # As the size of a group.
 
@@ -38,7 +39,7 @@ GATHERS = (Op.GATHER, Op.ROWS, Op.ALLTOALLV, Op.BARRIER)  # The engine holds the
 
 
 class Absence(IntEnum):
-    GO_ON, CANCEL, FORBID, AS_ZEROS = range(4)
+    GO_ON, CANCEL, FORBID, AS_ZEROS, AS_OWNER = range(5)
 
 
 def fields(**types: Any) -> list[tuple[str, Any]]:
@@ -111,6 +112,8 @@ class CRequest(ctypes.Structure):
         group=POINTER(c_int32),
         group_size=c_int32,
         timeout=c_double,
+        spans=POINTER(c_int64),
+        span_count=c_int32,
     )
 
 

@@ -18,6 +18,7 @@ from kps.runtime.groups import Group
 def DistributedOptimizer(
     optimizer: Any,
     *,
+    shard_state: bool = False,
     compression: object = None,
     mode: str = "sync",
     max_staleness: int | None = None,
@@ -36,6 +37,8 @@ def DistributedOptimizer(
     Args:
         optimizer: Any Keras optimizer or the name of one, a `torch.optim.Optimizer`, or an Optax
             transformation. It may have state.
+        shard_state: Whether each worker keeps and updates only a part of the optimizer's state.
+            The result is the same, and takes less memory.
         compression: One of `kps.compression`, for gradients that travel between hosts.
         mode: With `"async"`, a worker applies its own gradients, pushes the change of its weights
             and pulls the servers' weights, without waiting for the others. With `"local"`, each
@@ -56,7 +59,7 @@ def DistributedOptimizer(
         `optimizer` itself. It keeps its class and its state, and is saved as a plain optimizer.
         For Optax, a new transformation with the same state.
     """
-    options = Options(checked_name(name), codec=codec_of(compression), weighs=True)
+    options = options_for(name, compression, shard_state)
     is_optax = all(callable(getattr(optimizer, each, None)) for each in ("init", "update"))
     home = "jax" if is_optax else "torch" if _is_torch(optimizer) else "keras"
     front = _module(f"{home}.optimizer")
@@ -69,6 +72,13 @@ def DistributedOptimizer(
         )
         outer = _module(f"{home}.outer").recipe_for(outer)
     return front.distribute(optimizer, options, mode, max_staleness, overlap, sync_every, outer)
+
+
+def options_for(name: str | None, compression: object, shard_state: bool) -> Options:
+    if not isinstance(shard_state, bool):
+        raise TypeError(f"shard_state must be True or False, but is {shard_state!r}.")
+    codec = codec_of(compression)
+    return Options(checked_name(name), codec=codec, weighs=True, shards_state=shard_state)
 
 
 @not_rewritten

@@ -3,16 +3,24 @@
 import numbers
 from typing import Any
 
-from kps.collectives.gradients import Options
 from kps.dealing.setting import Dealing
-from kps.engine.codecs import codec_of
 from kps.errors import ConfigError
+from kps.frontends.dispatch import options_for
 from kps.one_line import seeding
 from kps.ops.numpy import backend
+from kps.owners import asking
 from kps.runtime import imports, session
 from kps.training import strategies
 
-_OPTIONS = ("compression", "mode", "max_staleness", "overlap", "sync_every", "outer_optimizer")
+_OPTIONS = (
+    "shard_state",
+    "compression",
+    "mode",
+    "max_staleness",
+    "overlap",
+    "sync_every",
+    "outer_optimizer",
+)
 
 
 def distribute(*, micro_batch_size: int | None = None, **optimizer_options: Any) -> None:
@@ -41,10 +49,9 @@ def distribute(*, micro_batch_size: int | None = None, **optimizer_options: Any)
         )
     if size and optimizer_options.get("mode", "sync") != "sync":
         raise ValueError("micro_batch_size is for workers that make their steps together.")
-    choices = {k: v for k, v in optimizer_options.items() if k not in ("compression",)}
-    strategies.choose(
-        backend, Options(codec=codec_of(optimizer_options.get("compression"))), **choices
-    )
+    choices = dict(optimizer_options)
+    options = options_for(None, choices.pop("compression", None), choices.pop("shard_state", False))
+    strategies.choose(backend, options, **choices)
     session.init()
     job, size = session.current(), size and int(size)
     if job.dealing and (job.dealing.micro_batch_size, job.dealing.optimizer_options) != (
@@ -58,3 +65,6 @@ def distribute(*, micro_batch_size: int | None = None, **optimizer_options: Any)
         size, optimizer_options, seeding.seed_script(repr((size, sorted(optimizer_options))))
     )
     imports.follow("keras", "kps.one_line.methods")
+    if options.shards_state:
+        asking.enrol()
+        imports.follow("keras", "kps.one_line.sharded")

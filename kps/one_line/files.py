@@ -18,6 +18,7 @@ from kps.collectives import objects
 from kps.dealing import setting
 from kps.errors import DeadlineError
 from kps.frontends import hooks
+from kps.frontends.keras.sharded import default
 from kps.runtime import session
 from kps.training import exceptions
 
@@ -57,6 +58,7 @@ def _write(title: str, plain: Any, *args: Any, **kwargs: Any) -> Any:
                     outcome["result"] = plain(*args, **kwargs)
             except Exception as error:
                 outcome["error"] = error
+        session.current().attend()
         failure = exceptions.describe(outcome["error"], True) if "error" in outcome else None
         return objects.survey(f"the end of {title}", failure)[0]
 
@@ -71,7 +73,7 @@ def _load_weights(plain: Any, model: Any, filepath: Any, *args: Any, **kwargs: A
 
 
 def _load_model(plain: Any, filepath: Any, *args: Any, **kwargs: Any) -> Any:
-    with _same_file(filepath, "load_model") as path:
+    with default.wrapping(default.of_this_call()), _same_file(filepath, "load_model") as path:
         return plain(path, *args, **kwargs)
 
 
@@ -85,6 +87,7 @@ def _same_file(given: Any, title: str) -> Iterator[Any]:
     path = Path(given)
 
     def compare() -> tuple[str | None, bytes | None]:
+        session.current().attend()
         objects.survey(f"{title}, {_EVERYWHERE}", None)  # A callback of rank 0's may be writing.
         digests = objects.survey("the comparison of files", _digest(path))
         source = next((rank for rank, digest in digests.items() if digest), None)

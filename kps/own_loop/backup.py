@@ -46,7 +46,7 @@ class LoopBackup(Keeper):
             read[:] = [flat]
             return Where(**manifest.order)
 
-        if not (found := self._latest(load)):
+        if not (found := self._latest(load, everywhere=False)):
             return None
         name, holder, where = found
         flat = objects.broadcast_object(read[0] if read else None, holder)

@@ -150,6 +150,9 @@ class Run:
         self._preemption.decide(theirs.shutdown for theirs in reports.values())
         self._leaves = reports[job.rank].shutdown.leaves
 
+    def regrouped(self) -> None:
+        pass
+
     def resume(self) -> None:
         self._arrive()
         if self._leaves and self._preemption:

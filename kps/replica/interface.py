@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
 
+from kps.owners import state as owners
 from kps.replica.mode import Mode
 from kps.tables.table import Table
 
@@ -69,6 +70,15 @@ class Replica(Protocol):
 
     def accumulated_batches(self) -> list[int]:
         """Returns how many batches each synchronous optimizer that accumulates has gathered."""
+
+    def sharded(self) -> Mapping[int, owners.Shards]:
+        """Returns the optimizers' state that is sharded, and so no part of `optimizer_state`."""
+
+    def stand_in(self, number: int) -> None:
+        """Updates this worker's part of that optimizer, in a step for which it has no batch."""
+
+    def retrace(self) -> None:
+        """Called once that state has been divided anew."""
 
     def tables(self) -> Sequence[Table]:
         """Returns the tables whose rows live on the servers."""

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kps.collectives import objects
+from kps.owners import moving
 from kps.replica import sync
 from kps.replica.interface import Callbacks, Order, Replica, Variable
 from kps.runtime import encoding, session
@@ -159,6 +160,23 @@ class State:
     def _digests(self) -> dict[str, str]:
         values = ((name, e) for name, e in self._entries.items() if isinstance(e, Value))
         return {name: encoding.digest(entry.read()) for name, entry in values}
+
+
+def spread_shards(replica: Replica) -> None:
+    """Gives each present worker its part of any sharded state. All of them call it."""
+    found = [each for each in replica.sharded().values() if each.is_divided]
+    before, lost = [each.division for each in found], None
+    try:
+        for shards in found:
+            try:
+                moving.spread(shards)
+            except moving.StateLostError as error:
+                lost = error
+    finally:
+        if before != [each.division for each in found]:
+            replica.retrace()
+    if lost:
+        raise lost
 
 
 def _write_seeds(replica: Replica, saved: Sequence[Sequence[int]]) -> None:

@@ -57,6 +57,14 @@ class Unfinished(Protocol):
         """Completes what it has left in flight."""
 
 
+class Attendant(Protocol):
+    """What a job needs from `kps.owners.asking.Attendant`."""
+
+    def attend(self) -> None: ...
+
+    def attend_to_the_end(self) -> None: ...
+
+
 class Job:
     """Joins when it is made. A job of one opens no socket and loads no engine.
 
@@ -76,6 +84,7 @@ class Job:
         dealing: What `kps.distribute()` has asked for, if the script has called it.
         own_step: The step of a `kps.Loop` whose body the script is in.
         has_dealt_rows: Whether such a loop has finished a pass.
+        attendant: Only where an optimizer's state is sharded.
         unfinished: Whatever may have work in flight when the script ends.
     """
 
@@ -98,6 +107,7 @@ class Job:
         self.unfinished: weakref.WeakSet[Unfinished] = weakref.WeakSet()
         self.abandoned_fit: Callable[[], None] | None = None
         self.dealing: Any = None
+        self.attendant: Attendant | None = None
         self.optimizer_numbers = itertools.count(1)
         self._cluster = cluster
         self._engine: Engine | None = None
@@ -158,6 +168,11 @@ class Job:
         if group:
             return self.replay.run_in_group(group, action)
         return self.replay.run(title, action, root=root)
+
+    def attend(self) -> None:
+        """Hands this worker's part of any sharded state to those that save it. All call this."""
+        if self.attendant and not self.alone:
+            self.together("saving sharded state", self.attendant.attend)
 
     def stay_for_groups(self) -> None:
         """Keeps this worker until all have finished, since it may sum or relay for their groups."""

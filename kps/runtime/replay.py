@@ -32,7 +32,7 @@ from kps.runtime.job import Job
 
 T = TypeVar("T")
 
-_MOST_TRIES = 20
+_MOST_TRIES, _AFTER_ANY_CALLS = 20, 1 << 30
 
 
 @encoding.message
@@ -70,6 +70,9 @@ class Fit(Protocol):
 
     def reconcile(self, reports: dict[int, Any], leader: int, behind: bool) -> None:
         """Runs on all workers at once, if all are in this fit."""
+
+    def regrouped(self) -> None:
+        """Runs after that, once this worker counts as having got as far as the leader."""
 
     def resume(self) -> None:
         """Runs before this worker's first exchange in a new generation."""
@@ -186,6 +189,10 @@ class ReplayLog:
         """Meanwhile calls have no position, and a loss gives them only this worker's own values."""
         self._nested = self._job.engine.is_lenient = is_on
         self._job.engine.library.kps_add_checkers(1 if is_on else -1)
+
+    def skip_calls(self) -> None:
+        """Gives the next call one position on all workers, whichever have made calls before it."""
+        self._at = self._at._replace(call=_AFTER_ANY_CALLS)
 
     def repeat(self) -> None:
         """Goes back to the start of the section, which no worker has completed."""
@@ -398,7 +405,8 @@ class ReplayLog:
         for _, of_groups in loaded.values():
             self._groups.take(of_groups)
         fits = {rank: report.fit for rank, report in reports.items()}
-        if self._fit and all(r.fit and r.at.point == self._at.point for r in reports.values()):
+        are_in_fit = all(r.fit and r.at.point == self._at.point for r in reports.values())
+        if self._fit and are_in_fit:
             self._fit.reconcile(fits, leader, self._at <= known)
 
         for entry in entries[len(self._archive) - fewest :]:
@@ -410,6 +418,8 @@ class ReplayLog:
         self._since = self._since or job.generation.number
         self.junior = self._since > (reports[0].since or job.generation.number)
         self._resumed, self._presence.has_state = False, True
+        if self._fit and are_in_fit:
+            self._fit.regrouped()
         return True
 
     def _gather(self, title: str, value: object) -> dict[int, bytes]:

@@ -186,6 +186,8 @@ def _leave(crash: BaseException | None) -> None:
             _job.settle()
             for each in list(_job.unfinished):
                 each.land()
+            if _job.attendant:
+                _job.attendant.attend_to_the_end()
     except SystemExit:
         raise
     except BaseException as error:

@@ -1,5 +1,6 @@
 """What the workers settle with each other at each boundary of `fit` and `evaluate`."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from kps.collectives import objects
@@ -18,7 +19,7 @@ T = TypeVar("T")
 
 _NAMES = {
     Phase.EPOCH_START: "the start of an epoch",
-    Phase.STEP: "the end of a batch with fewer rows than there are workers",
+    Phase.STEP: "a step for which some workers have no rows",
     Phase.TRAINED: "the end of its training batches",
     Phase.VALIDATED: "the end of validation",
     Phase.EPOCH_END: "the end of an epoch",
@@ -68,13 +69,18 @@ class Trained(NamedTuple):
         return self.exchanges, self.stop, self.updates
 
 
-def barrier(phase: Phase, report: T, absence: Absence = Absence.FORBID) -> dict[int, T]:
+def barrier(
+    phase: Phase,
+    report: T,
+    absence: Absence = Absence.FORBID,
+    meanwhile: Callable[[], None] | None = None,
+) -> dict[int, T]:
     """Returns the reports of the workers that reach this phase.
 
     Only validation may be skipped. A worker that skips it waits for the rest to catch up.
     """
     while True:
-        phases, reports = _meet(_NAMES[phase], phase, report, absence)
+        phases, reports = _meet(_NAMES[phase], phase, report, absence, meanwhile)
         if origins := _origins(phases, reports):
             raise exceptions.relayed(reports[origins[0]], origins[0])
         if set(phases.values()) not in ({phase}, {Phase.VALIDATED, Phase.EPOCH_END}):
@@ -210,9 +216,9 @@ def _origins(phases: dict[int, Phase], reports: dict[int, Any]) -> list[int]:
 
 
 def _meet(
-    title: str, phase: Phase, report: Any, absence: Absence
+    title: str, phase: Phase, report: Any, absence: Absence, meanwhile: Any = None
 ) -> tuple[dict[int, Phase], dict[int, Any]]:
-    arrivals = objects.end_round(title, (int(phase), report), absence)
+    arrivals = objects.end_round(title, (int(phase), report), absence, meanwhile)
     phases = {rank: Phase(at) for rank, (at, _) in arrivals.items()}
     return phases, {rank: theirs for rank, (_, theirs) in arrivals.items()}
 

@@ -42,7 +42,7 @@ def fit(trainer: Trainer, hooks: Hooks, protocol: FitProtocol, epochs: range) ->
             if replica.stop:
                 break
         if epochs.stop > 0:
-            trainer.finalize_weights()
+            protocol.finalize_weights()
         protocol.begin_end()
         hooks.on_train_end(epoch_logs)
         protocol.end(epochs.stop)

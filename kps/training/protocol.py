@@ -13,18 +13,21 @@ from kps.checkpoint.backup import Backup, Resumption
 from kps.elastic.preemption import UNSAVED, Preemption, ShutdownRequest
 from kps.elastic.recovery import Recovery
 from kps.engine.library import Absence
+from kps.owners.moving import StateLostError
 from kps.replica import sync
 from kps.replica.interface import Callbacks, CallbackStates, Logs, Phase, Replica, Trainer
 from kps.replica.mode import Mode
-from kps.replica.state import Kind, state_of
+from kps.replica.state import Kind, spread_shards, state_of
 from kps.runtime import encoding, session
 from kps.runtime.replay import ReplayLog
 from kps.training import abandoning, boundaries, exceptions, summary
 from kps.training.boundaries import Plan, Trained
+from kps.training.owning import Owners, Turn
 
 T = TypeVar("T")
 
 _BEFORE, _AFTER = -1, sys.maxsize  # In place of an epoch.
+_AGAIN = "again"  # In place of an exception: the workers have begun the fit anew.
 
 
 class _ShardsMoved(Exception):
@@ -74,6 +77,8 @@ class FitProtocol:
         self._job.end_abandoned_fit()
         self._shards, self._order = trainer.shards, trainer.deal or trainer.shards
         self._state, self._mode = state_of(replica, callbacks, self._order), Mode()
+        self._owners = Owners(self._state, deals=bool(trainer.deal))
+        self._is_sharded = self._may_have_saved = False
         self._is_open = False  # From `resume` until the workers have ended the fit together.
         self._has_started = False  # Whether the workers have passed their first boundary.
         self._in_epoch = False  # From `start_epoch` to `finish_training`.
@@ -120,6 +125,8 @@ class FitProtocol:
 
         def restore() -> Resumption | None:
             found = backup.restore(self._trainer.length) if backup else None
+            if any(each.is_lost for each in self.replica.sharded().values()):
+                raise StateLostError(is_final=True)
             if found and self._recovery:
                 self._recovery.started = True
             return found
@@ -153,7 +160,7 @@ class FitProtocol:
         """
         replica, recovery, deal = self.replica, self._recovery, self._trainer.deal
         data = () if self._has_started else self._trainer.build()
-        self._mode = replica.mode()
+        self._mode, self._is_sharded = replica.mode(), bool(replica.sharded())
 
         def agree() -> list[Plan]:
             if recovery and recovery.started:
@@ -164,6 +171,7 @@ class FitProtocol:
             if not self._has_started and not deal:
                 own = own._replace(seeds=sync.seed_values(replica), data=data)
             plans = boundaries.start_epoch(self._state, present_root(self._root), own)
+            spread_shards(replica)
             if deal:
                 self._state.only("seeds").sync_from(0)
             self._mode.start()
@@ -177,7 +185,10 @@ class FitProtocol:
         lengths = {plan.length for plan in plans} | ({None} if self._log else set())
         ends_apart = not self._job.alone and (None in lengths or len(lengths) > 1)
         hands_over = ends_apart and replica.accumulated_batches()
-        self._hands_over_from = min(length or 0 for length in lengths) if hands_over else None
+        shortest = min((length or 0 for length in lengths), default=0)
+        self._hands_over_from = shortest if hands_over else None
+        stands_in = self._is_sharded and ends_apart and not deal
+        self._owners.uneven_from, self._owners.have_ended = shortest if stands_in else None, False
         self._has_started = self._in_epoch = True
         if self._first_metrics:
             self._state.load({"metrics": self._first_metrics})
@@ -209,6 +220,8 @@ class FitProtocol:
 
     def stops(self) -> bool:
         """Returns whether this worker ends the epoch here."""
+        if self._may_have_saved:
+            self.together(Phase.STEP, self._job.attend, self._batches - 1)
         # A newcomer has no say, and the others cannot make a dealt step without it.
         if self._trainer.deal and self._job.is_junior:
             self.replica.stop = False
@@ -218,6 +231,8 @@ class FitProtocol:
         job, trainer, preemption = self._job, self._trainer, self._preemption
         trainer.mark_logs(self._batches)
         may_end_apart = self._hands_over_from is not None or self._mode.has_own_pace
+        may_end_apart |= self._owners.uneven_from is not None
+        self._may_have_saved = False
         if self._recovery or may_end_apart or self._order:
             logs, made = self._one_at_a_time(batches)
         else:
@@ -232,13 +247,19 @@ class FitProtocol:
             self.replica.stop = True
             return logs
         self._batches += made
+        # Versions of Keras count calls of several steps differently, so any of those may save.
+        several = trainer.steps_per_call > 1
+        saves = any(several or (seen + self._batches) % every == 0 for every, seen in self._saves)
+        # A worker whose data has ended inside this call answers at the next meeting of the owners.
+        is_whole = made == trainer.steps_per_call or not self._owners.meet_before(self._batches)
+        self._may_have_saved = saves and is_whole and self._is_sharded
+        if self._owners.have_ended:
+            return logs
         if preemption and (preemption.halting if self._log else preemption.request().leaves):
             self.replica.stop = True
             return logs
         trainer.confirm(has_exchanged=counters.exchanges != self._exchanges)
-        # Versions of Keras count calls of several steps differently, so any of those may save.
-        several = trainer.steps_per_call > 1
-        if any(several or (seen + self._batches) % every == 0 for every, seen in self._saves):
+        if saves:
             self.replica.finish_update()
             self._mode.show_shared()
             # A worker whose data ended inside this call is behind, and must not exchange.
@@ -285,7 +306,7 @@ class FitProtocol:
             reports = boundaries.finish_training(
                 self._state,
                 self._batches,
-                0 if self._trainer.deal else counters.exchanges - self._exchanges,
+                0 if self._trainer.deal or stood_in else counters.exchanges - self._exchanges,
                 was_stopped=was_stopped,
                 hands_over=self._hands_over_from is not None,
                 shutdown=self._shutdown_request(),
@@ -303,6 +324,8 @@ class FitProtocol:
             return list(reports.values()), self._trainer.merged_results(last_logs, self._batches)
 
         self.replica.finish_update()
+        if (stood_in := self._stand_in()) is None:
+            return None
         try:
             reports, logs = self.together(Phase.TRAINED, finish) or ([], None)
         except _ShardsMoved:
@@ -353,6 +376,14 @@ class FitProtocol:
             self._callbacks.end_epoch(self._epoch)
         if backup and (backup.each_epoch or self._owes_a_save):
             backup.save(self._epoch + 1, 0, None)
+        if backup and self._is_sharded:
+            self.together(Phase.EPOCH_OVER, job.attend)
+
+    def finalize_weights(self) -> None:
+        if self.replica.sharded():  # Then the workers do that together.
+            self.together(Phase.FIT_END, self._trainer.finalize_weights)
+        else:
+            self._trainer.finalize_weights()
 
     def begin_end(self) -> None:
         self.begin_epoch(_AFTER)
@@ -372,18 +403,28 @@ class FitProtocol:
             {rank: each.totals for rank, each in reports.items()}, self.replica.strategies()
         )
         self._halt_if_agreed([theirs.shutdown for theirs in reports.values()], epochs, 0)
+        is_unfinished = self._log and (outcome := self._log.outcome()) and outcome[0][0]
         if self._backup:
-            self._backup.end()
+            self._backup.end(keeps=bool(is_unfinished))
         raised = self._recovery.end() if self._recovery else None
         if self._preemption:
             self._preemption.end()
+        if raised == _AGAIN:
+            raise StateLostError
         if raised:  # This is a newcomer, and the others' scripts have caught that.
             raise exceptions.relayed(raised)
 
     def abandon(self, error: Exception) -> None:
         """Completes the model after an exception, and prepares for a script that catches it."""
         job, recovery = self._job, self._recovery
-        if job.alone or job.failure_raised or not self._is_open:
+        if isinstance(error, StateLostError) and recovery and self._is_open:
+            recovery.end(_AGAIN)
+        if (
+            job.alone
+            or job.failure_raised
+            or not self._is_open
+            or isinstance(error, StateLostError)
+        ):
             return
         with contextlib.suppress(Exception):  # The script is to see its own error, and no other.
             if self._in_epoch and not isinstance(error, exceptions.Relayed):
@@ -452,14 +493,20 @@ class FitProtocol:
         logs, made, mode, deal = None, None, self._mode, self._trainer.deal
         shards = self._shards
 
-        def run(batch: Any, number: int) -> bool:
-            nonlocal logs
+        def run(batch: Any, number: int) -> int:
             if self._recovery and self._preemption:
                 self._recovery.admit_and_dismiss()
                 if self._preemption.halting and not deal:  # Its callbacks have begun this step.
-                    return False
+                    return int(Turn.NOT_MADE)
             if shards and not shards.has_batch(number):
                 raise _ShardsMoved
+            if not self._is_sharded:
+                return make(batch, number)
+            self._trainer.refresh()
+            return int(self._owners.step(number, functools.partial(make, batch, number)))
+
+        def make(batch: Any, number: int) -> bool:
+            nonlocal logs
             if self._hands_over_from is not None and number >= self._hands_over_from:
                 boundaries.hand_over(self.replica, goes_on=True)
             if mode.before_step():
@@ -478,18 +525,57 @@ class FitProtocol:
                 ran = (
                     log.run_alone(action, True)
                     if log and mode.has_own_pace
-                    else self.together(Phase.STEP, action, number)
+                    else self._take_turn(action, number)
                 )
             except _ShardsMoved:
                 if not i:
                     raise
                 break
-            if ran is False:
+            if ran in (Turn.NOT_MADE, Turn.STOPPED):
                 break
             made += 1
         if made is None:
             raise StopIteration
         return logs, made
+
+    def _take_turn(self, action: Callable[[], int], number: int) -> int | None:
+        if self._log and self._is_sharded:
+            self._move(Phase.STEP, number)
+            self._log.skip_calls()
+        if (turn := self.together(Phase.STEP, action, number)) == Turn.STOPPED:
+            self.replica.stop = self._owners.have_ended = True
+        return turn
+
+    def _stand_in(self) -> bool | None:
+        """Takes part in the others' remaining steps, and returns whether there were any.
+
+        Returns:
+            None if this worker may have more batches, because the workers have changed.
+        """
+        number, shards, log = self._batches, self._shards, self._log
+
+        def stand_in() -> int:
+            if self._recovery and self._preemption:
+                self._recovery.admit_and_dismiss()
+                if self._preemption.halting:
+                    return int(Turn.NOT_MADE)
+            if shards and shards.is_stale and not self.replica.stop:
+                raise _ShardsMoved
+            return int(self._owners.step(number, None))
+
+        while (
+            self._owners.meet_before(number) and self._job.counters().cancelled == self._cancelled
+        ):
+            if log and log.known[:3] > (log.at.point, self._epoch, Phase.STEP):
+                break
+            try:
+                turn = self._take_turn(stand_in, number)
+            except _ShardsMoved:
+                self._batches = number
+                return None
+            self._owners.have_ended |= turn == Turn.NOT_MADE
+            number += not self._owners.have_ended
+        return number > self._batches
 
     def _shutdown_request(self) -> ShutdownRequest:
         return self._preemption.request() if self._preemption else ShutdownRequest()

@@ -20,6 +20,7 @@ struct Spec {
     std::string dtype, label, note;
     int element_bytes = 0;
     std::vector<int64_t> shape;  // -1 for a length that is not known.
+    int64_t own = 0;             // With spans, how many of its values this worker holds.
   };
 
   explicit Spec(const std::string& text) {
@@ -30,11 +31,16 @@ struct Spec {
     (in >> op >> dtype >> priority >> argument >> rehearsal >> weighted >> has_room >> stream >>
      codec >> codec_parameter >> count >> group_size);
     for (int i = 0; i < group_size; ++i) in >> group.emplace_back();
+    size_t span_count = 0;
+    for (in >> span_count; span_count-- && in;) {
+      kps_span& span = spans.emplace_back();
+      in >> span.bytes >> span.owner >> span.second;
+    }
     in.ignore();
     while (count-- && in) {
       Tensor& tensor = tensors.emplace_back();
       size_t dimensions = 0;
-      in >> tensor.dtype >> tensor.element_bytes >> dimensions;
+      in >> tensor.dtype >> tensor.element_bytes >> tensor.own >> dimensions;
       while (dimensions-- && in) in >> tensor.shape.emplace_back();
       in.ignore();
       std::getline(in, tensor.label);
@@ -45,9 +51,20 @@ struct Spec {
   // Whether the result has the input's size, so that the caller supplies its memory.
   bool same_size() const { return op != KPS_GATHER && op != KPS_ROWS && op != KPS_ALLTOALLV; }
 
+  // Only with spans.
+  std::vector<int64_t> result_shape(size_t i) const {
+    return op == KPS_BROADCAST ? tensors[i].shape : std::vector{tensors[i].own};
+  }
+
   kps_tensor describe(size_t i, const void* input, void* output, uint64_t bytes,
                       const int64_t* shape, int dimensions) const {
     const Tensor& t = tensors[i];
+    if (!spans.empty()) {  // The input may be only this worker's part.
+      shape = t.shape.data();
+      dimensions = t.shape.size();
+      bytes = t.element_bytes;
+      for (int64_t length : t.shape) bytes *= length;
+    }
     return {input, output,     bytes,           t.dtype.c_str(),
             shape, dimensions, t.label.c_str(), t.note.c_str()};
   }
@@ -66,7 +83,9 @@ struct Spec {
             codec_parameter,
             group.data(),
             group_size,
-            0};
+            0,
+            spans.data(),
+            int(spans.size())};
   }
 
   kps_exchange* start(const std::vector<kps_tensor>& described, const void* count) const {
@@ -82,6 +101,7 @@ struct Spec {
   double codec_parameter = 0;
   int group_size = 0;
   std::vector<int32_t> group;
+  std::vector<kps_span> spans;
   std::vector<Tensor> tensors;
 };
 

@@ -33,7 +33,7 @@ def wait(requests: Sequence[Request], handles: Sequence[Tensor]) -> Results:
 
 
 def run_on_host(request: Request) -> Results:
-    done, *tensors = _submit(request, "kps_exchange", _results_of(request))
+    done, *tensors = _submit(request, "kps_exchange", results_of(request))
     return Results([tensors], done)
 
 
@@ -64,11 +64,12 @@ def _submit(request: Request, target: str, results: tuple[Any, ...]) -> list[Any
 
 def _wait(request: Request, handle: Tensor) -> list[Any]:
     target = "kps_gpu_wait" if request.on_gpu else "kps_wait"
-    return internals.ordered_call(handle, target=target, results=_results_of(request))
+    return internals.ordered_call(handle, target=target, results=results_of(request))
 
 
-def _results_of(request: Request) -> tuple[Any, ...]:
-    return _DONE, *(jax.ShapeDtypeStruct(t.shape, t.dtype) for t in request.tensors)
+def results_of(request: Request) -> tuple[Any, ...]:
+    pairs = zip(request.result_shapes(), request.tensors, strict=True)
+    return _DONE, *(jax.ShapeDtypeStruct(shape, tensor.dtype) for shape, tensor in pairs)
 
 
 def _settle() -> None:

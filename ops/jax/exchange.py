@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.experimental
@@ -27,11 +28,15 @@ def run(requests: Sequence[Request]) -> Results:
         return _run_now(requests)
     if requests[0].op == Op.GATHER:
         return Results([[_gathered(request)] for request in requests], True)
-    if requests[0].op in (Op.UPDATE, Op.PULL) and check.ordinal() is not None:
+    if requests[0].needs_host and check.ordinal() is not None:
         return _run_in_callback(requests)
     if len(requests) == 1 and not _placed(requests)[0].on_gpu:
         return calls.run_on_host(requests[0])
-    return wait(requests, start(requests))
+    # Those with owners come last. They run one after the other, since copies would cost memory.
+    plain = [request for request in requests if not request.owned]
+    handles = start(plain)
+    parts = list(map(calls.run_on_host, requests[len(plain) :]))
+    return Results.joined([wait(plain, handles), *parts] if plain else parts)
 
 
 def start(requests: Sequence[Request]) -> list[Tensor]:
@@ -53,15 +58,19 @@ def _run_now(requests: Sequence[Request]) -> Results:
 
 
 def _run_in_callback(requests: Sequence[Request]) -> Results:
-    """Takes asynchronous updates from a GPU to the host, since only the host can make them."""
+    """Takes requests from a GPU to the host, since only the host can make them."""
     session.current().refuse_child()
     calls.prepare()
     # JAX keeps the callback, which must hold no tracer.
-    bare = [dataclasses.replace(request, tensors=()) for request in requests]
+    bare = [dataclasses.replace(request, tensors=(), count=None) for request in requests]
+    shapes = [calls.results_of(request)[1:] for request in requests]
 
-    def on_host(given: list[list[Array]]) -> tuple[list[list[Array]], np.bool_]:
-        tensors, done = [list(map(np.asarray, own)) for own in given], True
-        filled = [dataclasses.replace(r, tensors=own) for r, own in zip(bare, tensors, strict=True)]
+    def on_host(given: list[list[Array]], counts: list[Any]) -> tuple[list[list[Array]], np.bool_]:
+        tensors, done = [[np.zeros(x.shape, x.dtype) for x in own] for own in shapes], True
+        filled = [
+            dataclasses.replace(request, tensors=list(map(np.asarray, own)), count=count)
+            for request, own, count in zip(bare, given, counts, strict=True)
+        ]
         for i, handle in enumerate(on_arrays.start(filled)):
             try:
                 tensors[i] = list(handle.result().values())
@@ -69,13 +78,14 @@ def _run_in_callback(requests: Sequence[Request]) -> Results:
             except KpsError:
                 if not library.load().kps_add_checkers(0):  # Else the caller checks the job.
                     raise
+                tensors[i] = tensors[i] if filled[i].owned else list(filled[i].tensors)
                 done = False
         return tensors, np.bool_(done)
 
     inputs = jax.lax.stop_gradient([list(request.tensors) for request in requests])
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), inputs)
-    results = shapes, jax.ShapeDtypeStruct((), bool)
-    return Results(*jax.experimental.io_callback(on_host, results, inputs, ordered=True))
+    results = list(map(list, shapes)), jax.ShapeDtypeStruct((), bool)
+    weights = jax.lax.stop_gradient([request.count for request in requests])
+    return Results(*jax.experimental.io_callback(on_host, results, inputs, weights, ordered=True))
 
 
 def _gathered(request: Request) -> Tensor:

@@ -72,7 +72,16 @@ def fingerprint(variable: Any) -> bytes:
 
 def start(requests: Sequence[Request]) -> list[ArrayExchange]:
     engine = session.current().engine
-    return [ArrayExchange(engine, each.op, each.tensors, **each.options()) for each in requests]
+    return [
+        ArrayExchange(engine, each.op, each.tensors, outputs=_room(each), **each.options())
+        for each in requests
+    ]
+
+
+def _room(request: Request) -> list[Array] | None:
+    if not request.owned:
+        return None
+    return list(map(np.empty, request.result_shapes(), (each.dtype for each in request.tensors)))
 
 
 def wait(requests: Sequence[Request], handles: Sequence[ArrayExchange]) -> Results:

@@ -73,7 +73,7 @@ def works_in_xla(updates: bool) -> bool:
     """Returns whether XLA can exchange on its device. A job's first call may be collective.
 
     Args:
-        updates: Whether that includes asynchronous ones, which only the host makes.
+        updates: Whether that includes requests that only the host can make.
     """
     support = gpu_check.support()
     return support.xla and ((support.kernels and not updates) or not devices.gpu())
@@ -87,10 +87,10 @@ def is_tracing_for_gpu() -> bool:
 def _placed(requests: Sequence[Request]) -> list[Request]:
     session.current().refuse_child()
     refuse_other_runtimes()
-    if xla.is_tracing() and not works_in_xla(requests[0].op == Op.UPDATE):
+    if xla.is_tracing() and not works_in_xla(requests[0].needs_host):
         raise ConfigError(
-            "kps cannot exchange inside XLA on a GPU in asynchronous mode, nor after a warning "
-            "that XLA is off. Pass jit_compile=False."
+            "kps cannot exchange inside XLA on a GPU in asynchronous mode or with shard_state, "
+            "nor after a warning that XLA is off. Pass jit_compile=False."
         )
     everything = is_tracing_for_gpu()
     return [
@@ -102,7 +102,7 @@ def _placed(requests: Sequence[Request]) -> list[Request]:
 def _suits_gpu(request: Request) -> bool:
     # TensorFlow keeps int32 in host memory, and the other operations are rare or merge there.
     is_gradient = request.op <= Op.MAX and request.tensors[0].dtype.is_floating
-    return is_gradient and gpu_check.support().kernels
+    return is_gradient and not request.needs_host and gpu_check.support().kernels
 
 
 def _multiplied(request: Request) -> Request:

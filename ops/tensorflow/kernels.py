@@ -33,9 +33,9 @@ def wait(requests: Sequence[Request], handles: Sequence[Tensor]) -> Results:
         with _placed(request):
             done, results = _op(request, "wait")(handle, T=[t.dtype for t in request.tensors])
         if not tf.executing_eagerly():
-            for result, given in zip(results, request.tensors, strict=True):
-                grows = request.op in GATHERS and given.shape.rank is not None
-                result.set_shape([None, *given.shape[1:]] if grows else given.shape)
+            for result, shape in zip(results, request.result_shapes(), strict=True):
+                grows = request.op in GATHERS and shape.rank is not None
+                result.set_shape([None, *shape[1:]] if grows else shape)
         tensors.append(list(results))
         flags.append(done)
     with tf.device("CPU"):  # A conditional on a GPU's flag would wait for its stream.

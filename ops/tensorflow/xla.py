@@ -25,7 +25,11 @@ def is_tracing() -> bool:
 
 
 def run(requests: Sequence[Request]) -> Results:
-    return wait(requests, start(requests))
+    """Those with owners come last, and run one after the other while the rest are under way."""
+    plain = [request for request in requests if not request.owned]
+    handles = start(plain) if plain else []
+    parts = [_exchange(request) for request in requests[len(plain) :]]
+    return Results.joined([wait(plain, handles), *parts] if plain else parts)
 
 
 def start(requests: Sequence[Request]) -> list[Tensor]:
@@ -49,6 +53,16 @@ def wait(requests: Sequence[Request], handles: Sequence[Tensor]) -> Results:
         flags.append(done)
     order.variable().assign(token, read_value=False)
     return Results(tensors, functools.reduce(tf.logical_and, flags))
+
+
+def _exchange(request: Request) -> Results:
+    loader.load("xla")
+    operands = [order.variable().read_value(), *arguments.operands(request)]
+    outputs = zip((each.dtype for each in request.tensors), request.result_shapes(), strict=True)
+    text = arguments.text(request, specs.of)
+    token, done, *tensors = _call("kps_xla_exchange", operands, text, [_TOKEN, _FLAG, *outputs])
+    order.variable().assign(token, read_value=False)
+    return Results([tensors], done)
 
 
 def _start(request: Request, token: Tensor) -> list[Tensor]:

@@ -37,7 +37,7 @@ def run(requests: Sequence[Request]) -> Results:
     if job.alone:
         return Results([[tensor.clone() for tensor in each.tensors] for each in requests], True)
     job.end_abandoned_fit()
-    if not job.replay:
+    if not job.replay or first.needs_host:  # No result of those is handed on.
         return wait(requests, start(requests))
 
     def once() -> Results:
@@ -65,7 +65,7 @@ def _unpacked(like: Tensor, parcel: tuple[tuple[int, ...], Any]) -> Tensor:
 
 
 def _placed(request: Request) -> Request:
-    if request.op > Op.MAX or not request.tensors[0].is_floating_point():
+    if request.op > Op.MAX or request.needs_host or not request.tensors[0].is_floating_point():
         return request  # Those are rare, or are merged on the host.
     if not check.working_ways():
         return request

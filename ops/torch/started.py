@@ -20,20 +20,26 @@ class TensorExchange(Exchange):
     def __init__(self, request: Request) -> None:
         self._request, gpu = request, None
         inputs = [_plain(each, request.on_gpu) for each in request.tensors]
-        keeps = request.in_place or request.op in GATHERS  # Those never write.
-        self._outputs = inputs if keeps else list(map(torch.empty_like, inputs))
-        if request.output is not None:
-            self._outputs = [request.output]
+        if request.outputs:
+            self._outputs = list(request.outputs)
+        elif request.in_place or request.op in GATHERS:  # The latter never write.
+            self._outputs = inputs
+        else:
+            self._outputs = list(map(torch.Tensor.new_empty, inputs, request.result_shapes()))
+        wholes = (
+            self._outputs if request.op == Op.BROADCAST else inputs
+        )  # With owners, they differ.
         buffers = [
-            Buffer((a, b), a.data_ptr(), b.data_ptr(), a.nbytes, name_of(a.dtype), a.shape)
-            for a, b in zip(inputs, self._outputs, strict=True)
+            Buffer((a, b), a.data_ptr(), b.data_ptr(), whole.nbytes, name_of(a.dtype), whole.shape)
+            for a, b, whole in zip(inputs, self._outputs, wholes, strict=True)
         ]
         if request.on_gpu:
             size = sum(each.nbytes for each in buffers) + GPU_ROOM
             self._room = torch.empty(size, dtype=torch.uint8, device=inputs[0].device)
             gpu = OnGpu(self._room, self._room.data_ptr(), devices.stream(), request.rehearsal)
-        options = request.options() | {"count": request.count and float(request.count)}
-        super().__init__(session.current().engine, request.op, buffers, gpu=gpu, **options)
+        super().__init__(
+            session.current().engine, request.op, buffers, gpu=gpu, **request.options()
+        )
 
     def result(self) -> list[Tensor]:
         request, outputs = self._request, self._outputs
@@ -41,7 +47,7 @@ class TensorExchange(Exchange):
             if request.on_gpu:
                 self.collect(devices.stream())
                 devices.used_on_stream([self._room, *outputs])
-            elif request.output is not None:
+            elif request.outputs:
                 return outputs
             elif request.op in (Op.GATHER, Op.ALLTOALLV):
                 address, counts = self.gathered()

@@ -7,8 +7,6 @@ import pytest
 from harness import elastic, one_line, parts, programs
 from harness.tasks import until
 
-import kps
-
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
@@ -22,7 +20,7 @@ def in_pool(pool, script, workers, backup=None, stops=False):
         raise InterruptedError
 
     def on_worker():
-        kps.distribute(micro_batch_size=script.micro_batch_size, overlap=script.program.overlap)
+        script.distribute()
         callbacks = (
             [keras.callbacks.BackupAndRestore(backup, 1, delete_checkpoint=False)] if backup else []
         )

@@ -118,9 +118,9 @@ TEST_CASE("asynchronous updates from threads all arrive") {
       const kps_tensor tensors[] = {
           {weights.data(), weights.data(), 4 * weights.size(), "float32", &shape, 1, "", ""},
           {changes.data(), nullptr, 4 * weights.size(), "float32", &shape, 1, "", ""}};
-      const kps_request request{"", "test",  op,       KPS_FLOAT32, 0, op == KPS_UPDATE ? 2 : 1,
-                                2,  tensors, 7 + rank, 0,           0, nullptr,
-                                0,  0};
+      const kps_request request{
+          "",      "test", op, KPS_FLOAT32, 0, op == KPS_UPDATE ? 2 : 1, 2, tensors, 7 + rank, 0, 0,
+          nullptr, 0,      0,  nullptr,     0};
       kps_exchange* exchange = kps_start(job.engines[rank], &request);
       CHECK(kps_wait(exchange, kPatience) == KPS_DONE);
       kps_release(exchange);
@@ -200,8 +200,8 @@ TEST_CASE("rows are averaged, whether they travel as rows or as their table") {
       const kps_tensor tensors[] = {
           {indices.data(), nullptr, 3000 * 8, "int64", shape, 1, "", ""},
           {values.data(), nullptr, 3000 * 12, "float32", shape, 2, "", ""}};
-      const kps_request request{"",      "test", KPS_ROWS, KPS_FLOAT32, 0,       2, table_rows,
-                                tensors, 0,      0,        0,           nullptr, 0, 0};
+      const kps_request request{"", "test", KPS_ROWS, KPS_FLOAT32, 0, 2, table_rows, tensors,
+                                0,  0,      0,        nullptr,     0, 0, nullptr,    0};
       exchanges.push_back(kps_start(job.engines[rank], &request));
     }
     for (kps_exchange* exchange : exchanges) {

@@ -137,6 +137,8 @@ struct Call {
                               codec == KPS_DITHERING ? 7 : 0.01,
                               group.data(),
                               int(group.size()),
+                              0,
+                              nullptr,
                               0};
     exchange = kps_start_weighted(engine, &request, count);
   }

@@ -121,8 +121,8 @@ const float* exchange_parts(Worker& worker, int op, int64_t argument = 0) {
   void* const data = worker.allocate(4 * count);
   worker.copy(data, values, 4 * count);
   const kps_tensor tensor{data, nullptr, uint64_t(4 * count), "float32", &count, 1, "", ""};
-  const kps_request request{"",      "parts", op, KPS_FLOAT32, 0,       1, argument,
-                            &tensor, 0,       0,  0,           nullptr, 0, 0};
+  const kps_request request{"", "parts", op, KPS_FLOAT32, 0, 1, argument, &tensor,
+                            0,  0,       0,  nullptr,     0, 0, nullptr,  0};
   worker.collect(kps_gpu_start(worker.engine, &request, worker.allocate(4 * count + KPS_GPU_ROOM),
                                worker.stream, false),
                  data, count);

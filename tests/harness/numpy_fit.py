@@ -145,6 +145,9 @@ class Model:
     def mode(self):
         return strategies.mode_of(self)
 
+    def sharded(self):
+        return {}
+
     def tables(self):
         return []
 

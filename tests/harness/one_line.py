@@ -63,6 +63,10 @@ class Script:
     resumed_on: int
     victim: int
 
+    def distribute(self):
+        options = {"overlap": self.program.overlap, "shard_state": self.program.shard_state}
+        kps.distribute(micro_batch_size=self.micro_batch_size, **options)
+
 
 def generate(seed):
     program, pick = programs.generate(seed), random.Random(f"one line {seed}")
@@ -82,7 +86,9 @@ def generate(seed):
     program.epochs = pick.choice([1, 2, 3])
     adds_up = program.step == "plain" and program.outputs[0].loss in programs.LOSSES
     adds_up &= not any(kind.startswith(("batch norm", "remembering")) for kind in program.body)
-    fault = pick.choices(["none", "resume", "kill", "return"], [14, 4, 1, 1])[0]
+    fault = pick.choices(
+        ["none", "resume", "kill", "return"], [8, 4, 2, 2] if program.shard_state else [14, 4, 1, 1]
+    )[0]
     return Script(
         program=program,
         workers=pick.choice([2, 2, 2, 3, 3, 4] if fault in ("none", "resume") else [3]),

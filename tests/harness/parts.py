@@ -254,8 +254,9 @@ def own_batches(side, parts):
 
 def outcome(model, history):
     logs = {name: np.array(values) for name, values in history.history.items()}
-    variables = model.weights + model.optimizer.variables
-    return logs | {f"variable {i}": v.numpy() for i, v in enumerate(variables)}
+    model.optimizer.save_own_variables(state := {})  # It is whole also where it is sharded.
+    values = [weight.numpy() for weight in model.weights] + list(state.values())
+    return logs | {f"variable {i}": value for i, value in enumerate(values)}
 
 
 def assert_like(results, expected, tolerance=1e-5):

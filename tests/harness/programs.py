@@ -60,6 +60,8 @@ OPTIMIZERS = {
 }
 if hasattr(optimizers, "ScheduleFreeAdamW"):
     OPTIMIZERS["ScheduleFreeAdamW"] = {"epsilon": 1e-2}
+# Their rules need a whole tensor.
+WHOLE_OPTIMIZERS = {"Lamb": {"epsilon": 1e-2}, "Adafactor": {"epsilon_1": 1e-3}}
 
 
 @dataclasses.dataclass
@@ -93,6 +95,7 @@ class Program:
     validation_rows: list[int]
     knows_length: bool
     epochs: int
+    shard_state: bool = False
 
 
 def generate(seed):
@@ -176,6 +179,11 @@ def generate(seed):
         knows_length=sometimes(0.7),
         epochs=pick.choice([1, 2]),
     )
+    # Apart, so that the other programs stay what they are.
+    if (other := random.Random(f"sharded {seed}")).random() < 0.4 and step != "custom with a tape":
+        program.shard_state, program.overlap = True, "backward"
+        if inputs != "tokens" or needs_dense_gradient(optimizer, options):
+            program.optimizer = other.choice([optimizer, other.choice(list(WHOLE_OPTIMIZERS))])
     return program if BACKEND == "tensorflow" else _without_tensorflow(program)
 
 
@@ -217,14 +225,16 @@ def compiled(program, side, traces):
     random.seed(side.rank)  # Keras's initialisers draw their seeds from it.
     model = _model(program, side)
     optimizer = getattr(optimizers, program.optimizer.split()[0])(
-        0.02, **OPTIMIZERS[program.optimizer], **program.options
+        0.02, **(OPTIMIZERS | WHOLE_OPTIMIZERS)[program.optimizer], **program.options
     )
     if program.scales_loss:
         optimizer = optimizers.LossScaleOptimizer(optimizer, 256.0, dynamic_growth_steps=2)
     if program.optimizer == "ScheduleFreeAdamW":  # Built in a trace, it would lose its state.
         optimizer.build(model.trainable_weights)
     if together and program.step != "custom with a tape":
-        optimizer = kps.DistributedOptimizer(optimizer, overlap=program.overlap)
+        optimizer = kps.DistributedOptimizer(
+            optimizer, overlap=program.overlap, shard_state=program.shard_state
+        )
 
     def for_outputs(make):
         made = [make(i, output) for i, output in enumerate(program.outputs)]

@@ -5,11 +5,9 @@ import sys
 
 from harness import elastic, one_line
 
-import kps
-
 options = json.loads(sys.argv[1])
 script = one_line.generate(options["seed"])
-kps.distribute(micro_batch_size=script.micro_batch_size, overlap=script.program.overlap)
+script.distribute()
 
 
 def die():

@@ -79,6 +79,10 @@ enum { KPS_THIS_HOST = -1 };  // As a `group_size`: the workers that share this 
 
 // Only rank 0 waits for a poll whose name begins so, and a stall ends that wait without an error.
 #define KPS_LAST_WORDS "kps last words"
+// An exchange whose name begins so never goes on without a worker, since each owns some state.
+// One with a negative priority fails if a worker is stuck in an unnamed exchange meanwhile. One to
+// which all that wait have given a timeout counts as no stall.
+#define KPS_OWNERS "kps owners"
 
 // `codec_parameter` is the part that is kept for the two K's, and the levels for dithering.
 enum kps_codec {
@@ -92,8 +96,9 @@ enum kps_codec {
 };
 
 // What becomes of the other workers' exchanges while this one waits in a KPS_BARRIER.
-// KPS_AS_ZEROS lets them go on too, but it still counts in their means.
-enum kps_absence { KPS_GO_ON, KPS_CANCEL, KPS_FORBID, KPS_AS_ZEROS };
+// KPS_AS_ZEROS lets them go on too, but it still counts in their means. So does KPS_AS_OWNER, but
+// it starts those of KPS_OWNERS meanwhile.
+enum kps_absence { KPS_GO_ON, KPS_CANCEL, KPS_FORBID, KPS_AS_ZEROS, KPS_AS_OWNER };
 
 typedef struct {
   int32_t kind;
@@ -142,6 +147,12 @@ typedef struct {
   const char* note;   // If not empty, is compared between workers in place of dtype and shape.
 } kps_tensor;
 
+// A run of one tensor's bytes, and the ranks that hold it.
+typedef struct {
+  int64_t bytes, owner;
+  int64_t second;  // Or -1.
+} kps_span;
+
 typedef struct {
   const char* name;   // Exchanges of one name match in the order in which they start.
   const char* title;  // What the exchange is for. Workers must agree on it.
@@ -161,6 +172,12 @@ typedef struct {
   const int32_t* group;
   int32_t group_size;
   double timeout;  // If not 0, it stands in for the plan's `stall_timeout`.
+  // If there are any, they cover the tensors in order. A reduction then gives each span only to its
+  // holders, and a broadcast takes each from its owner. The outputs of the first and the inputs of
+  // the second have only the spans that this worker holds. If cancelled, the first gives zeros, and
+  // the second writes nothing.
+  const kps_span* spans;
+  int32_t span_count;
 } kps_request;
 
 typedef struct {

@@ -26,6 +26,8 @@ from kps.frontends.keras.replica import replica_of
 from kps.frontends.keras.run import Run, loop_callbacks
 from kps.frontends.keras.trainer import KerasTrainer, refuse_misfits
 from kps.frontends.optional import is_loader
+from kps.log import logger
+from kps.owners.moving import StateLostError
 from kps.replica.interface import Logs
 from kps.runtime import session
 from kps.training import abandoning, loop
@@ -40,7 +42,8 @@ def fit(plain: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     acts_alone |= bool(found and setting.for_this_call())
     if model.compiled and ((found and session.has_peers()) or acts_alone):
         with abandoning.elsewhere(), missing_weights.readable(replica_of(model)):
-            return _fit(model, *args, **kwargs)
+            session.current().attend()
+            return _fit_until_done(model, args, kwargs)
     refuse_local_mode(model)
     return plain(model, *args, **kwargs)
 
@@ -57,6 +60,7 @@ def evaluate(plain: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         and loop_callbacks(given.get("callbacks"))
     ):
         with abandoning.elsewhere(), missing_weights.readable(replica_of(model)):
+            session.current().attend()
             logs = _evaluate(model, *args, **kwargs)
     else:
         return plain(model, *args, **kwargs)
@@ -67,6 +71,22 @@ def evaluate(plain: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
 def running_validation(callbacks: Any) -> "_Validation | None":
     """Returns the validation of a `fit`, if `callbacks` is what that has given to `evaluate`."""
     return found if isinstance(found := hooks.linked(callbacks), _Validation) else None
+
+
+def _fit_until_done(model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Begins anew, and so from the latest checkpoint, whenever sharded state has been lost."""
+    given = arguments("fit", model, args, kwargs)
+    may_resume = any(each.resumes for each in loop_callbacks(given.get("callbacks")))
+    data = keras.tree.flatten([given.get("x"), given.get("validation_data")])
+    while True:
+        try:
+            return _fit(model, *args, **kwargs)
+        except StateLostError as error:
+            # An iterator cannot go back.
+            if error.is_final or not may_resume or any(isinstance(x, Iterator) for x in data):
+                raise session.current().fail(error) from None
+            if session.rank() == 0:
+                logger.warning("%s The job resumes from its latest checkpoint.", error.cause)
 
 
 def _fit(

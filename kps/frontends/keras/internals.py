@@ -144,6 +144,16 @@ variable_index = Private("_get_variable_index", _Optimizer)
 rmsprop_momentums = Private("_momentums")
 scaled_apply = Private("_common_apply", _Scaler)
 
+# Sharded state. Older versions of Keras lack some of these, and then only that option fails.
+listed, averages = Private("_variables"), Private("_model_variables_moving_average")
+apply_gradients, variable_key = Private("_backend_apply_gradients"), Private("_var_key")
+clip, decay = Private("_clip_gradients"), Private("_apply_weight_decay")
+decays, muon_uses_adam = Private("_use_weight_decay"), Private("_should_use_adamw")
+held_value, held_shape, initialize = Private("_value"), Private("_shape"), Private("_initialize")
+to_tf_checkpoint = Private("_serialize_to_tensors")
+# A subclass that has its own may let one weight's update depend on another's.
+UPDATE_METHODS = ("apply", apply_gradients.name, "_backend_update_step", clip.name, decay.name)
+
 # Layers.
 is_symbolic = _imported("backend.common.symbolic_scope", "in_symbolic_scope")
 flatten_layers = Private("_flatten_layers", keras.Layer)
@@ -170,6 +180,17 @@ def check() -> None:
 def adapter_for(**arguments: Any) -> Any:
     """Checks the arguments of `fit` that concern its data, and returns what reads that."""
     return make_adapter(make_adapter.owner)(**arguments)
+
+
+def resize(variable: Any, value: Any) -> None:
+    """Gives a variable new memory, of any shape."""
+    held_shape.set(variable, tuple(value.shape))
+    initialize(variable)(keras.ops.convert_to_tensor(value, variable.dtype))
+
+
+def refuse_tf_checkpoints(variable: Any, refusal: Callable[[], Any]) -> None:
+    if BACKEND == "tensorflow":
+        to_tf_checkpoint.set(variable, refusal)
 
 
 def layers_of(layer: Any) -> list[Any]:

@@ -1,5 +1,7 @@
 """The distributed optimizer."""
 
+import contextlib
+import dataclasses
 import functools
 from collections import Counter
 from collections.abc import Sequence
@@ -19,6 +21,9 @@ from kps.frontends import guard, hooks
 from kps.frontends.keras import internals, local_variables
 from kps.frontends.keras.accumulation import Accumulation
 from kps.frontends.keras.backends import native
+from kps.frontends.keras.sharded import files
+from kps.frontends.keras.sharded.slots import KerasShards
+from kps.frontends.keras.sharded.update import Updater
 from kps.frontends.keras.tables import updates
 from kps.runtime import session
 from kps.training import strategies
@@ -26,6 +31,10 @@ from kps.training.strategies import Strategy, Update
 from kps.training.strategies.local import UNATTENDED
 
 backend = native.backend
+_NEEDS_FIT = (
+    "Under KPS_MIN_WORKERS, shard_state cannot be used outside fit, since a step that loses a "
+    "worker must be undone.\n  Train with fit and a kps callback, or unset KPS_MIN_WORKERS."
+)
 
 
 def distribute(optimizer: Any, options: Options, *choices: Any) -> Any:
@@ -38,11 +47,14 @@ def distribute(optimizer: Any, options: Options, *choices: Any) -> Any:
             "DistributedOptimizer takes a Keras 3 optimizer, such as keras.optimizers.Adam(), "
             f"or a torch.optim.Optimizer, but got {optimizer!r}."
         )
+    if (distributor := distributor_of(optimizer)) and distributor.updater:
+        options = dataclasses.replace(options, shards_state=True)  # The other parts are gone.
     strategy = strategies.choose(backend, options, *choices)
     if strategy.method:
         _guard_train_on_batch()
-    if not (distributor := distributor_of(optimizer)):
-        distributor = Distributor(innermost(optimizer), strategy)
+    distributor = distributor or Distributor(innermost(optimizer), strategy)
+    if options.shards_state:
+        distributor.shard_state()
     distributor.strategy.finish()
     distributor.strategy, distributor.applied = strategy, False
     return optimizer
@@ -65,9 +77,10 @@ def install() -> None:
         variables = [*groups[0], *groups[1]]
 
         def apply(_: Any, given: Any, __: Any) -> None:
-            weights, state = ([variable.value for variable in group] for group in groups)
+            now = groups[0], scaler.variables  # A sharded update adds some.
+            weights, state = ([variable.value for variable in group] for group in now)
             weights, state = plain(scaler, state, given, weights)
-            for pair in zip(variables, [*weights, *state], strict=True):
+            for pair in zip([*now[0], *now[1]], [*weights, *state], strict=True):
                 internals.stateless_scope().add_update(pair)
 
         with keras.StatelessScope(list(zip(variables, [*weights, *state], strict=True))):
@@ -95,9 +108,11 @@ def innermost(optimizer: Any) -> Any:
 def steps_gathered_alone(optimizer: Any) -> int | None:
     """Returns how many batches' gradients a worker adds up before it exchanges them, if several.
 
-    Dealt batches are exchanged one by one, so that a lost worker takes no gradient with it.
+    Dealt batches are exchanged one by one, so that a lost worker takes no gradient with it. So are
+    those whose sum is sharded.
     """
-    return None if setting.is_on() else optimizer.gradient_accumulation_steps
+    is_sharded = (found := distributor_of(optimizer)) and found.updater
+    return None if setting.is_on() or is_sharded else optimizer.gradient_accumulation_steps
 
 
 def distributor_of(optimizer: Any) -> "Distributor | None":
@@ -130,6 +145,7 @@ class Distributor:
         is_averaged: Whether the gradients that it is given are the workers' mean already.
         plain_apply: Keras's own.
         calls: How often `apply` and `apply_scaled` have been called.
+        updater: Only if the state is sharded.
     """
 
     def __init__(self, optimizer: Any, strategy: Strategy) -> None:
@@ -138,19 +154,39 @@ class Distributor:
         self.started: Any = None
         self.calls: Counter[str] = Counter()
         self._optimizer, self.is_averaged = optimizer, False
+        self.updater: Updater | None = None
         self.plain_apply, vars(optimizer)["apply"] = optimizer.apply, self.apply
         native.watch_build(optimizer)
         hooks.link(optimizer, self)
+
+    def shard_state(self) -> None:
+        optimizer = self._optimizer
+
+        def unwrap() -> None:
+            del vars(optimizer)["apply"], vars(optimizer)["finalize_variable_values"]
+            hooks.link(optimizer, None)
+
+        def finalize(plain: Any, variables: Any) -> None:
+            is_divided = self.updater and self.updater.shards.is_divided
+            self.updater.take_averages() if self.updater and is_divided else plain(variables)
+
+        if not self.updater:
+            files.install()
+            self.updater = Updater(KerasShards(optimizer, unwrap))
+            plain = optimizer.finalize_variable_values
+            vars(optimizer)["finalize_variable_values"] = functools.partial(finalize, plain)
 
     @not_rewritten
     def apply(self, grads: Sequence[Tensor], trainable_variables: Any = None) -> Any:
         require_worker()
         optimizer, grads, self.applied = self._optimizer, list(grads), True
         self.calls["apply"] += 1
-        if self.is_averaged:
+        if self.is_averaged and (not self.updater or self.updater.is_running):
             return self.plain_apply(grads, trainable_variables)
         variables = self._variables(trainable_variables)
         if session.current().alone or not grads or not variables:
+            if self.updater and self.updater.shards.is_divided:
+                self.updater.shards.require_job()
             own = gradients.scaled(backend, grads, self.strategy.options.scale)
             return self.plain_apply(own, variables or None)
         if len(grads) != len(variables):
@@ -168,7 +204,11 @@ class Distributor:
         variables = self._variables(given or None)
 
         def apply(averaged: list[Tensor]) -> None:
-            with hooks.replaced(self, "is_averaged", True):
+            with hooks.replaced(self, "is_averaged", True), contextlib.ExitStack() as stack:
+                if self.updater:
+                    stack.enter_context(
+                        hooks.around(scaler, "check_finite", self.updater.are_finite)
+                    )
                 plain(averaged, variables)
 
         if steps_gathered_alone(self._optimizer):
@@ -182,6 +222,8 @@ class Distributor:
         self, grads: list[Tensor], variables: list[Any], apply: Any, scale: Any = None
     ) -> None:
         options, accumulation = self.strategy.options, None
+        if self.updater and (self.is_averaged or self.updater.stands_in):
+            return self._update_sharded(self.updater, Update(grads, variables, apply))
         if self.strategy.in_step:
             grads = grads if self.started else native.filled(grads, variables, options)
             shared = [each for each in variables if not local_variables.is_apart(each)]
@@ -189,6 +231,8 @@ class Distributor:
         else:
             mode = "local" if self.strategy.method else "async"
             updates.refuse(variables, f'mode="{mode}"', "Leave the mode at its default.")
+        if self.updater:
+            return self._update_sharded(self.updater, Update(grads, variables, apply, self.count))
         if self._optimizer.gradient_accumulation_steps:
             updates.refuse_accumulation(self._optimizer, variables)
         if steps_gathered_alone(self._optimizer):
@@ -197,6 +241,13 @@ class Distributor:
             self.strategy.apply(
                 Update(grads, variables, apply, self.count, scale, accumulation, self.started)
             )
+
+    def _update_sharded(self, updater: Updater, update: Update) -> None:
+        if session.current().replay and not self.strategy.is_attended:
+            raise ConfigError(_NEEDS_FIT)
+        updater.shards.divide_if_built()
+        options = None if self.is_averaged else self.strategy.options
+        updater.apply(update, options, may_lack_workers=not setting.is_on())
 
     def _apply_if_all_finite(
         self, scaler: Any, plain: Any, grads: list[Tensor], variables: Any

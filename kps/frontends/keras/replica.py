@@ -7,6 +7,7 @@ import keras
 
 from kps.collectives.tensors import SEED_STATE
 from kps.dealing import setting
+from kps.errors import ConfigError
 from kps.frontends import hooks
 from kps.frontends.keras import internals, local_variables
 from kps.frontends.keras.backends import native
@@ -18,16 +19,22 @@ from kps.frontends.keras.optimizer import (
     innermost,
     steps_gathered_alone,
 )
+from kps.frontends.keras.sharded.slots import KerasShards, part_of
 from kps.frontends.keras.tables import links
 from kps.replica import sync
 from kps.replica.interface import History, Layout
 from kps.replica.mode import Mode
+from kps.runtime import session
 from kps.tables import table as tables
 from kps.training.strategies import Strategy, mode_of
 
 # A stateful RNN's memory belongs to this worker's sequences.
 RNN_STATE = "rnn_state"
 _LOCAL_STATE = (SEED_STATE, RNN_STATE)
+_NOT_BUILT = (
+    "With shard_state, a worker that has no batch still updates its part of each optimizer, but "
+    "this one has not built the optimizer that the others use.\n  Call optimizer.build before fit."
+)
 
 
 def replica_of(model: Any) -> "KerasReplica":
@@ -114,7 +121,26 @@ class KerasReplica:
 
     def optimizer_state(self) -> list[Any]:
         listed = [variable for each in self.optimizers() for variable in each.variables]
-        return sync.without(_unique(listed + self.unlisted_state()), self._slots_apart())
+        whole = [
+            variable
+            for variable in _unique(listed + self.unlisted_state())
+            if not part_of(variable)
+        ]
+        return sync.without(whole, self._slots_apart())
+
+    def sharded(self) -> dict[int, KerasShards]:
+        found = map(distributor_of, self.optimizers() if session.has_peers() else ())
+        return {i: each.updater.shards for i, each in enumerate(found) if each and each.updater}
+
+    def stand_in(self, number: int) -> None:
+        for optimizer in self.optimizers():
+            updater = getattr(distributor_of(optimizer), "updater", None)
+            if updater and updater.shards.is_divided and updater.shards.number == number:
+                return updater.stand_in(optimizer)  # type: ignore[no-any-return]
+        raise session.current().fail(ConfigError(_NOT_BUILT))
+
+    def retrace(self) -> None:
+        self.model.make_train_function(force=True)
 
     def unlisted_state(self) -> list[Any]:
         """Returns what Keras neither lists nor saves, as with Nadam under loss scaling."""

@@ -7,6 +7,7 @@ import keras
 
 from kps.frontends.dispatch import DistributedOptimizer
 from kps.frontends.keras.replica import replica_of
+from kps.frontends.keras.sharded import default
 from kps.frontends.keras.tables import layer  # noqa: F401 - It tells Keras of its class.
 
 _KERAS_OPTIONS = ("custom_objects", "compile", "safe_mode")
@@ -22,7 +23,8 @@ def load_model(path: str | os.PathLike[str], **options: Any) -> Any:
         **options: Those of `keras.saving.load_model` and of `kps.DistributedOptimizer`.
     """
     for_keras = {name: options.pop(name) for name in _KERAS_OPTIONS if name in options}
-    model = load_plain(path, **for_keras)
+    with default.wrapping(options):
+        model = load_plain(path, **for_keras)
     for optimizer in replica_of(model).optimizers():
         DistributedOptimizer(optimizer, **options)
     return model

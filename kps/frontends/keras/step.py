@@ -97,6 +97,8 @@ class Step:
 
 def _start_in_backward_pass(model: Any, stack: contextlib.ExitStack) -> None:
     distributor, optimizer = distributor_of(model.optimizer), model.optimizer
+    if distributor and distributor.updater:
+        return stack.enter_context(hooks.replaced(distributor.updater, "frees", True))
     if not distributor or not distributor.strategy.in_step or session.current().replay:
         return
     if distributor.strategy.options.codec.is_low_rank:

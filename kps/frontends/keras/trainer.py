@@ -15,7 +15,7 @@ from kps.frontends.keras.backends import native
 from kps.frontends.keras.callback_state import running
 from kps.frontends.keras.feed import Feed
 from kps.frontends.keras.optimizer import distributor_of
-from kps.frontends.keras.replica import has_plain_step
+from kps.frontends.keras.replica import has_plain_step, replica_of
 from kps.frontends.keras.run import Run
 from kps.frontends.keras.tables import links
 from kps.frontends.tensorflow import datasets
@@ -29,6 +29,10 @@ _NOT_DISTRIBUTED = (
     "This model's optimizer is not distributed, so the workers would each train their own model.\n"
     "  Compile with kps.DistributedOptimizer(optimizer). If the model comes from a file, load it "
     "with kps.load_model: keras.saving.load_model restores a plain optimizer."
+)
+_NO_SWAP = (
+    "SwapEMAWeights cannot be combined with shard_state, since no worker has all of the averages."
+    "\n  Leave one of them out. At the end of fit, the weights take their averages anyway."
 )
 _KERAS_BACKUP = (
     "keras.callbacks.BackupAndRestore cannot be used on several workers: they would overwrite each "
@@ -128,6 +132,7 @@ class KerasTrainer:
             # Asked on every worker, and now, since one with no batch would trace nothing.
             strategies = [each.strategy for each in distributors]
             updates = not all(each.in_step or each.method for each in strategies)
+            updates |= any(each.options.shards_state for each in strategies)
             for strategy in strategies:
                 strategy.attend()
             stale |= native.check_jit(model, updates)
@@ -218,5 +223,8 @@ def copies_of(variables: list[Any]) -> sync.Snapshot:
 
 def refuse_misfits(model: Any, callbacks: Sequence[Any]) -> None:
     native.refuse_replicas(model)
+    swaps = any(isinstance(each, keras.callbacks.SwapEMAWeights) for each in running(callbacks))
+    if swaps and replica_of(model).sharded():
+        raise session.current().fail(ConfigError(_NO_SWAP))
     if any(isinstance(each, keras.callbacks.BackupAndRestore) for each in running(callbacks)):
         raise session.current().fail(ConfigError(_KERAS_BACKUP))

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,15 @@ import keras
 import numpy as np
 
 from kps.checkpoint.files import Manifest
+from kps.checkpoint.shards import StoredState
 from kps.dealing import setting
 from kps.frontends.keras import layer_state, outline
 from kps.frontends.keras.callback_state import running
 from kps.frontends.keras.in_memory import saved_in_memory
 from kps.frontends.keras.optimizer import innermost
 from kps.frontends.keras.replica import KerasReplica
+from kps.frontends.keras.sharded import files
+from kps.frontends.keras.sharded.slots import whole_shape
 from kps.frontends.keras.tables import saving
 from kps.replica import sync
 from kps.replica.state import Saved
@@ -40,7 +43,7 @@ class KerasWeightsFile:
         kinds = []
         for optimizer in self._replica.optimizers():
             classes = dict.fromkeys(type(each).__name__ for each in _parts(optimizer))
-            slots = (v.name.rpartition("_")[2] for v in optimizer.variables if len(v.shape))
+            slots = (v.name.rpartition("_")[2] for v in optimizer.variables if whole_shape(v))
             kinds.append(f"{' of '.join(classes)}({', '.join(dict.fromkeys(slots))})")
         return kinds
 
@@ -68,7 +71,7 @@ class KerasWeightsFile:
 
     def contents(self, extras: Saved) -> bytes:
         best, outer = extras["best weights"], extras["outer state"]
-        with saving.without_rows():
+        with saving.without_rows(), files.without_slots():
             memory = saved_in_memory(self._model)
         unlisted = [variable.numpy() for variable in self._replica.unlisted_state()]
         if best or outer or unlisted:
@@ -81,12 +84,14 @@ class KerasWeightsFile:
                         file[f"{_BEST}/{name}/{i}"] = np.frombuffer(array.tobytes(), "uint8")
         return memory.getvalue()
 
-    def load(self, path: Path, manifest: Manifest) -> Saved:
+    def load(self, path: Path, manifest: Manifest, stored: Mapping[int, StoredState]) -> Saved:
         if manifest.model:
             outline.check_same(manifest.model, self.outline())
         self._replica.build_optimizers([manifest.optimizers])
         self._check_fit(path, manifest)
-        with saving.without_rows(), setting.solo():
+        optimizers = list(map(innermost, self._replica.optimizers()))
+        slots = files.slots_from(stored, optimizers, self._replica.sharded())
+        with saving.without_rows(), setting.solo(), slots:
             self._model.load_weights(str(path))
         with h5py.File(path, "r") as file:
             best = {

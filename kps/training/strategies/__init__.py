@@ -51,6 +51,8 @@ def choose(
         raise ValueError(f"mode must be 'sync', 'async' or 'local', but is {mode!r}.")
     _check_whole("max_staleness", max_staleness, 0)
     _check_whole("sync_every", sync_every, 1)
+    if options.shards_state:
+        _refuse_beside_shards(options, "async" if byteps.asks_for_async() else mode, overlap)
     if mode == "local" and max_staleness is None:
         method = Method(int(sync_every or SYNC_EVERY), outer_optimizer or outer.DEFAULT, options)
         return Local(backend, method, overlap == "forward")
@@ -87,6 +89,16 @@ def mode_of(replica: Replica) -> Mode:
 def averaging(backend: Backend, options: Options) -> Synchronous:
     """Returns the strategy that takes the mean. A tape, which makes no update, uses it too."""
     return (Compressed if options.codec.kind else Synchronous)(backend, options)
+
+
+def _refuse_beside_shards(options: Options, mode: str, overlap: str) -> None:
+    obstacles = {
+        f'mode="{mode}", in which the workers do not make their updates together': mode != "sync",
+        "compression, since half of what travels is weights": bool(options.codec.kind),
+        'overlap="forward", since a step ends only when the weights are back': overlap == "forward",
+    }
+    for what in (what for what, holds in obstacles.items() if holds):
+        raise ValueError(f"shard_state cannot be combined with {what}.")
 
 
 def _check_whole(name: str, value: int | None, least: int) -> None:

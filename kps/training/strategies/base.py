@@ -54,10 +54,12 @@ class Strategy(abc.ABC):
     Attributes:
         in_step: Whether all workers make each update together.
         is_exact: Whether gradients arrive with all their digits.
+        is_attended: As last said to `attend`, where the strategy keeps that.
         method: Only in local mode.
     """
 
     in_step = is_exact = True
+    is_attended = False
     method: Method | None = None
 
     def __init__(self, backend: Backend, options: Options) -> None:

@@ -19,6 +19,7 @@ class Synchronous(Strategy):
     def attend(self, attends: bool = True) -> None:
         if attends and self.options.group.key:
             raise ConfigError(_OF_A_GROUP)
+        self.is_attended = attends
 
     def apply(self, update: Update) -> None:
         if update.accumulation:

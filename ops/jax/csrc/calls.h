@@ -162,7 +162,7 @@ inline ffi::Error exchange_on_host(ffi::Token, ffi::RemainingArgs operands, std:
     }
     const ExchangePtr exchange(spec.start(described, count_in(spec, operands)));
     if (!exchange) throw std::bad_alloc();
-    if ((*done->typed_data() = await(exchange.get()) == KPS_DONE)) return;
+    if ((*done->typed_data() = await(exchange.get()) == KPS_DONE) || !spec.spans.empty()) return;
     for (const kps_tensor& tensor : described) {
       if (tensor.bytes) std::memcpy(tensor.output, tensor.input, tensor.bytes);
     }

@@ -33,7 +33,10 @@ class StartOp : public StartKernel {
     for (int i = 0; i < int(shapes.size()); ++i) {
       const tf::Tensor& input = context->input(i);
       tf::Tensor output;
-      if (spec_.same_size()) {
+      if (!spec_.spans.empty()) {
+        const tf::TensorShape shape(spec_.result_shape(i));
+        OP_REQUIRES_OK(context, context->allocate_temp(input.dtype(), shape, &output));
+      } else if (spec_.same_size()) {
         // A gradient that nothing else reads is averaged in place.
         const auto reused =
             context->forward_input(i, tf::OpKernelContext::Params::kNoReservation, input.dtype(),

@@ -83,6 +83,21 @@ void wait(void** results, const void** operands, const std::string&) {
   }
 }
 
+// An exchange with spans, from its start to its end, since copies would double the memory.
+// Operands: a token, the tensors, and any count. Results: a token, done, and the tensors.
+void exchange(void** results, const void** operands, const std::string& text) {
+  const Spec spec(text);
+  std::vector<kps_tensor> described;
+  for (size_t i = 0; i < spec.tensors.size(); ++i) {
+    described.push_back(spec.describe(i, operands[1 + i], results[2 + i], 0, nullptr, 0));
+  }
+  const void* count = spec.weighted ? operands[1 + described.size()] : nullptr;
+  const ExchangePtr started(spec.start(described, count));
+  if (!started) throw std::bad_alloc();
+  *static_cast<bool*>(results[1]) = await(started.get()) == KPS_DONE;
+  *static_cast<int64_t*>(results[0]) = 0;
+}
+
 // Operands: a token, some sizes, and the tensors. The sizes are the number of tensors, the bytes of
 // the result, and those of each tensor. Results: a token, and the result.
 void tables(void** results, const void** operands, const std::string& text) {
@@ -103,6 +118,7 @@ void target(void* results, const void** operands, const char* config, size_t con
 
 const bool registered = register_target("kps_xla_start", target<start>, "Host") &&
                         register_target("kps_xla_wait", target<wait>, "Host") &&
+                        register_target("kps_xla_exchange", target<exchange>, "Host") &&
                         register_target("kps_xla_tables", target<tables>, "Host");
 
 }  // namespace

@@ -89,6 +89,8 @@ void Exchange::prepare(const kps_request& request, const Plan& plan) {
   announce.codec = {request.codec, request.codec_parameter};
   if (request.op == KPS_ROWS) {
     prepare_rows(request);
+  } else if (request.span_count > 0) {
+    return prepare_spans(request, worker_count);
   } else {
     for (int i = request.op == KPS_ALLTOALLV; i < request.tensor_count; ++i) {
       const kps_tensor& tensor = request.tensors[i];
@@ -125,6 +127,29 @@ void Exchange::prepare_splits(const kps_request& request, int worker_count) {
     throw Failure(KPS_CONFIG,
                   text("alltoall cannot divide ", announce.rows, " rows among ", worker_count,
                        " workers as ", listed(splits), ". Pass splits that add up to them."));
+  }
+}
+
+void Exchange::prepare_spans(const kps_request& request, int worker_count) {
+  const bool spreads = request.op == KPS_BROADCAST;
+  require((spreads || reduces(request.op)) && announce.key.group.empty() && !request.stream,
+          "Only a plain reduction or broadcast among all workers takes spans.");
+  const kps_span *span = request.spans, *const last = span + request.span_count;
+  for (int i = 0; i < request.tensor_count; ++i) {
+    const kps_tensor& tensor = request.tensors[i];
+    uint64_t covered = 0, own = 0;
+    for (; covered < tensor.bytes && span != last; covered += span++->bytes) {
+      require(span->bytes > 0 && span->bytes % size_of(request.dtype) == 0 && span->owner >= 0 &&
+                  std::max(span->owner, span->second) < worker_count,
+              "The optimizer's state was divided for other workers than the job has now.");
+      announce.holdings.push_back({uint64_t(span->bytes), int(span->owner), int(span->second)});
+      own += announce.holdings.back().is_held_by(rank_) ? span->bytes : 0;
+    }
+    require(covered == tensor.bytes, "The spans do not cover the tensors.");
+    announce.tensors.push_back({form_of(tensor, false), tensor.label});
+    announce.bytes += tensor.bytes;
+    input.append(tensor.input, spreads ? own : tensor.bytes);
+    output.append(tensor.output, spreads ? tensor.bytes : own);
   }
 }
 
@@ -177,6 +202,14 @@ void Exchange::go_dense() {
 }
 
 void Exchange::keep_input() {
+  if (!announce.holdings.empty()) {
+    for (uint64_t at = 0; announce.op != KPS_BROADCAST && at < output.size();) {
+      const auto piece = output.piece_at(at);
+      std::memset(piece.data, 0, piece.size);
+      at += piece.size;
+    }
+    return;
+  }
   if (gathers(announce.op) && !announce.is_even()) output = Bytes::allocate(input.size());
   output.slice(0, input.size()).copy_from(input);
   members = {{rank_, announce.bytes, announce.rows}};

@@ -53,6 +53,7 @@ class Exchange {
  private:
   void prepare_rows(const kps_request& request);
   void prepare_splits(const kps_request& request, int worker_count);
+  void prepare_spans(const kps_request& request, int worker_count);
   void count_wait(double since);
 
   const std::shared_ptr<Counters> counters_;

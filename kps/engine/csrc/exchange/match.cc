@@ -27,6 +27,7 @@ Verdict verdict_of(const Plan& plan, uint64_t id, const Offer& first) {
   verdict.nonce = first.nonce;
   verdict.codec = first.codec;
   verdict.title = first.title;
+  verdict.holdings = first.holdings;
   const Ranks& ranks = plan.members_of(first.among());
   verdict.members.resize(ranks.size());
   for (size_t i = 0; i < verdict.members.size(); ++i) {
@@ -87,6 +88,51 @@ std::vector<Part> all_to_all(const std::vector<Member>& members, uint64_t most_s
   return parts;
 }
 
+// The owner itself, or else a worker of its host. Its bytes then cross no link that they need not.
+int server_for(const Plan& plan, int owner) {
+  if (plan.shares->of(owner) > 0) return owner;
+  std::vector<int> near;
+  for (int rank : plan.workers_beside(owner)) {
+    if (plan.shares->of(rank) > 0) near.push_back(rank);
+  }
+  return near.empty() ? -1 : near[owner % near.size()];
+}
+
+// By server. Their places in a worker's own tensors are those of this task.
+std::vector<Part> by_owner(const Plan& plan, const Verdict& verdict) {
+  std::vector<Part> parts;
+  uint64_t whole = 0, own = 0;
+  for (const Holding& each : verdict.holdings) {
+    parts.push_back(verdict.op == KPS_BROADCAST
+                        ? Part{each.owner, -1, {0, each.bytes}, own, whole}
+                        : Part{-1, each.owner, {0, each.bytes}, whole, own, each.second});
+    whole += each.bytes;
+    own += each.is_held_by(plan.self) ? each.bytes : 0;
+  }
+  const auto server = [&](const Part& part) {
+    return server_for(plan, std::max(part.source, part.target));
+  };
+  std::stable_sort(parts.begin(), parts.end(),
+                   [&](const Part& a, const Part& b) { return server(a) < server(b); });
+  uint64_t end = 0;
+  for (Part& part : parts) {
+    part.range = {end, end + part.range.size()};
+    end = part.range.end;
+  }
+  return parts;
+}
+
+// The job's own where ps hosts do all the summing, since workers then have no links to each other.
+std::shared_ptr<const Shares> shares_by_owner(const Plan& plan, const Verdict& verdict) {
+  std::vector<double> by_task(plan.task_count());
+  for (const Holding& each : verdict.holdings) {
+    const int server = server_for(plan, each.owner);
+    if (server < 0) return plan.shares;
+    by_task[server] += each.bytes;
+  }
+  return std::make_shared<const Shares>(by_task);
+}
+
 }  // namespace
 
 uint64_t nonce_of(const Key& key) { return siphash({}, encode(key).view()); }
@@ -94,6 +140,7 @@ uint64_t nonce_of(const Key& key) { return siphash({}, encode(key).view()); }
 std::vector<Part> parts_of(const Plan& plan, const Verdict& verdict) {
   const std::vector<Member>& members = verdict.members;
   if (verdict.total == 0 || verdict.ruling == kCancelled) return {};
+  if (!verdict.holdings.empty()) return by_owner(plan, verdict);
   if (is_all_to_all(verdict.op))
     return all_to_all(members, plan.hosts_of(verdict.key.group) > 1 ? kMostSlices : 1);
   if (!gathers(verdict.op) && !verdict.scatters) {
@@ -171,7 +218,7 @@ Match::Match(const Plan& plan, uint64_t id, const Offer& own)
 // What is kept for a stream stays on its threads.
 void Match::lay_out(const Plan& plan) {
   parts = parts_of(plan, *this);
-  shares = plan.shares_of(key.group);
+  shares = holdings.empty() ? plan.shares_of(key.group) : shares_by_owner(plan, *this);
   const uint64_t least = std::max(kLeastForThread, kLeastShareForThread * shares->servers.size());
   if (total >= least) {
     threads = std::min<uint64_t>(plan.threads, total / least);
@@ -215,8 +262,9 @@ const Part& Match::part_at(uint64_t offset) const {
 }
 
 bool Match::is_for_host(const Plan& plan, int host, uint64_t offset) const {
-  const int target = part_at(offset).target;
-  return target < 0 || plan.tasks.at(target).host == host;
+  const Part& part = part_at(offset);
+  const auto is_there = [&](int rank) { return rank >= 0 && plan.tasks.at(rank).host == host; };
+  return part.target < 0 || is_there(part.target) || is_there(part.second);
 }
 
 // A host sends a mean of 16-bit floats where their sum might overflow, and the server weighs it.

@@ -27,9 +27,10 @@ struct Part {
   int source, target;
   Range range;
   uint64_t in, out;  // Where it begins in the source's input, and in the target's output.
+  int second = -1;   // One more target.
 
   bool is_from(int rank) const { return source < 0 || source == rank; }
-  bool is_for(int rank) const { return target < 0 || target == rank; }
+  bool is_for(int rank) const { return target < 0 || target == rank || second == rank; }
   // Whether that worker hears of its chunks within a server's share. All hear of a share's first
   // part, so that none is done before its offer has reached every server.
   bool concerns(int rank, Range share) const {

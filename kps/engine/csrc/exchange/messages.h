@@ -39,6 +39,18 @@ struct TensorInfo {
   }
 };
 
+// As kps_span.
+struct Holding {
+  uint64_t bytes = 0;
+  int32_t owner = 0, second = -1;
+
+  bool is_held_by(int rank) const { return owner == rank || second == rank; }
+  template <class Io>
+  void fields(Io& io) {
+    io(bytes, owner, second);
+  }
+};
+
 // How much data should be under way at once, for all servers together.
 struct Window {
   uint64_t stripe = 0;  // One chunk from each.
@@ -81,12 +93,13 @@ struct Announce {
   int64_t update = 0;     // If not 0, it runs alone, and this counts its stream's updates.
   uint64_t digest = 0;    // If not 0, it is on offer to the servers, with this digest.
   double timeout = 0;     // As in kps_request.
+  std::vector<Holding> holdings;
 
   template <class Io>
   void fields(Io& io) {
     io(key, title, op, dtype, priority, argument, tensors, bytes, rows, splits, dense_bytes, window,
        has_data, data, on_device, parties, weight, count, stream, codec, encodable, update, digest,
-       timeout);
+       timeout, holdings);
   }
   const Ranks& among() const { return parties.empty() ? key.group : parties; }
   bool is_even() const { return op == KPS_GATHER && argument == KPS_EVEN; }
@@ -98,7 +111,8 @@ struct Announce {
   }
   // Whether the workers may give different numbers of rows, and all get to know them.
   bool has_own_size() const { return (op == KPS_GATHER && argument == 0) || op == KPS_ALLTOALLV; }
-  bool is_small(int workers) const { return bytes * workers <= kSmallExchange; }
+  bool is_of_owners() const { return key.name.rfind(KPS_OWNERS, 0) == 0; }
+  bool is_small(int workers) const { return holdings.empty() && bytes * workers <= kSmallExchange; }
 };
 
 // What one worker gives, where every task must know that before it sends anything.
@@ -148,12 +162,13 @@ struct Offer {
   std::string data;           // A worker's, if it is small.
   uint64_t unasked = 0;       // How much of the server's share a host sends without a grant.
   double timeout = 0;
+  std::vector<Holding> holdings;
 
   const Ranks& among() const { return parties.empty() ? group : parties; }
   template <class Io>
   void fields(Io& io) {
     io(digest, op, dtype, priority, root, scatters, total, stream, nonce, codec, window, title,
-       sole_server, is_for_each, group, parties, sizes, voices, data, unasked, timeout);
+       sole_server, is_for_each, group, parties, sizes, voices, data, unasked, timeout, holdings);
   }
 };
 
@@ -225,11 +240,12 @@ struct Verdict {
   Codec codec;  // The one that is in fact used.
   uint8_t weights_use = kNoWeights;
   uint64_t nonce = 0;  // Follows from the key alone, so it is the same in every run.
+  std::vector<Holding> holdings;
 
   template <class Io>
   void fields(Io& io) {
     io(key, ruling, id, op, dtype, priority, root, total, scatters, zeros, window, title, members,
-       data, stream, codec, weights_use, nonce);
+       data, stream, codec, weights_use, nonce, holdings);
   }
 };
 

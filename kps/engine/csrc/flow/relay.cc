@@ -197,9 +197,9 @@ Bytes Relay::landing(const Header& header) {
 
 Bytes Relay::place_of_result(Chunk& chunk) {
   const bool is_alone = chunk.ranks.size() == 1 && chunk.ranks[0] == plan_.self;
-  if (is_alone || chunk.job->match->part_at(chunk.header.offset).target == plan_.self) {
+  const Part& part = chunk.job->match->part_at(chunk.header.offset);
+  if (is_alone || (part.target == plan_.self && part.second < 0))
     return worker_.output(chunk.header);
-  }
   if (chunk.slot.size() > 0) return chunk.slot;
   return chunk.slot = transport_.lendable(chunk.header.length);
 }

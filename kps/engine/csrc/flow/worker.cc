@@ -54,7 +54,7 @@ void Worker::on_delivered(const Header& chunk) {
 void Worker::measure(const Running& own, const Header& chunk, double time) {
   const Match& match = *own.match;
   const double seconds = time - std::max(own.since, std::exchange(counted_until_, time));
-  uint64_t length = chunk.length / (1 + match.scatters);
+  uint64_t length = chunk.length / (match.scatters || !match.holdings.empty() ? 2 : 1);
   if (is_all_to_all(match.op)) {
     length = double(length) * match.total / match.threads / own.bytes /
              (2 * plan_.hosts_of(match.key.group));

@@ -7,6 +7,8 @@
 
 #include "base/failure.h"
 #include "base/json.h"
+#include "base/serial.h"
+#include "base/siphash.h"
 
 namespace kps {
 namespace {
@@ -138,6 +140,13 @@ void check_agreement(const Plan& plan, const Announcements& announcements) {
                "It must have the same shape and dtype on every worker.");
     }
   }
+  const auto owners = [](const Announce& a) {
+    std::vector<Holding> holdings = a.holdings;
+    Writer described;
+    described(holdings);
+    return text("division ", siphash({}, described.written()) % 100000);
+  };
+  if (all.differ(owners)) all.fail("who owns what", owners, "Build the same optimizer on all.");
   if (announcements.begin()->second.op == KPS_ALIKE) check_alike(plan, announcements);
 }
 

@@ -52,7 +52,7 @@ void Announcer::announce(const std::shared_ptr<Exchange>& exchange) {
   announced_[message.key] = exchange;
   const uint64_t bytes = message.bytes;
   const bool only_receives = message.op == KPS_BROADCAST && message.argument != plan_.self &&
-                             message.argument != KPS_FIRST_PRESENT;
+                             message.argument != KPS_FIRST_PRESENT && message.holdings.empty();
   const bool small = message.op < KPS_UPDATE &&
                      message.is_small(plan_.count_of(message.key.group)) &&
                      small_bytes_ + bytes <= kSmallInFlight;

@@ -28,6 +28,10 @@ constexpr char kSameBatches[] =
     "That call has a part for each worker, so all must make it. In fit, give them equally many "
     "batches.";
 
+constexpr char kAllOwners[] =
+    "With shard_state, each worker holds a part of the optimizer's state, so all must make every "
+    "step, and all must save that state.";
+
 constexpr char kSameLength[] =
     "If their data differs in length, pass kps.callbacks.BroadcastGlobalVariablesCallback to fit. "
     "In a loop of your own, use kps.Loop, or have all take as many steps as the one with the "
@@ -119,8 +123,14 @@ std::vector<int> Negotiator::missing_from(const Waiting& waiting) const {
     }
     return missing;
   }
+  const auto cancels = [](const auto& entry) { return entry.second.argument == KPS_CANCEL; };
+  const bool needs_owners = waiting.first().is_of_owners() &&
+                            std::none_of(barrier_.by_rank.begin(), barrier_.by_rank.end(), cancels);
   for (int rank : members_) {
-    if (waiting.by_rank.count(rank) || barrier_.by_rank.count(rank)) continue;
+    const auto arrival = barrier_.by_rank.find(rank);
+    const bool is_absent = arrival != barrier_.by_rank.end() &&
+                           !(needs_owners && arrival->second.argument == KPS_AS_OWNER);
+    if (waiting.by_rank.count(rank) || is_absent) continue;
     if (waiting.first().is_poll() &&
         (common_.left.count(rank) || waits_beside(rank, waiting.by_rank)))
       continue;
@@ -136,7 +146,8 @@ bool Negotiator::waits_beside(int rank, const Announcements& poll) const {
     const std::string name = other.first.name.c_str();
     const Announce &theirs = other.second.first(), &own = poll.begin()->second;
     return other.second.by_rank.count(rank) && theirs.parties.empty() && !theirs.is_last_words() &&
-           (name.empty() || name == own.key.name.c_str() || own.is_last_words()) &&
+           (name.empty() || name == own.key.name.c_str() || own.is_last_words() ||
+            (theirs.is_of_owners() && !barrier_.by_rank.count(rank))) &&
            !is_past(poll.begin()->first, other.first);
   });
 }
@@ -171,14 +182,18 @@ bool Negotiator::try_to_rule(const Waiting& waiting) {
     if (waiting.by_rank.count(rank)) continue;
     cancelled |= arrival.argument == KPS_CANCEL;
     const bool is_root = first.op == KPS_BROADCAST && first.argument == rank;
-    if (is_root || first.has_a_part_for_each() || arrival.argument == KPS_FORBID) needed = rank;
+    if (is_root || first.has_a_part_for_each() || first.is_of_owners() ||
+        arrival.argument == KPS_FORBID)
+      needed = rank;
   }
   if (needed && !cancelled) {
-    throw Failure(
-        KPS_MISMATCH,
-        text(plan_.names(ranks_of(waiting.by_rank)), " started ", describe(first), ", but ",
-             plan_.who(*needed), " did not: it is at ", describe(barrier_.by_rank.at(*needed)),
-             ".\n  ", first.has_a_part_for_each() ? kSameBatches : kSameCalls));
+    throw Failure(KPS_MISMATCH,
+                  text(plan_.names(ranks_of(waiting.by_rank)), " started ", describe(first),
+                       ", but ", plan_.who(*needed), " did not: it is at ",
+                       describe(barrier_.by_rank.at(*needed)), ".\n  ",
+                       first.is_of_owners()          ? kAllOwners
+                       : first.has_a_part_for_each() ? kSameBatches
+                                                     : kSameCalls));
   }
   rule(waiting.by_rank, cancelled);
   // Workers at the barrier are not stalled for as long as the others make progress.
@@ -196,6 +211,7 @@ void Negotiator::rule(const Announcements& all, bool cancelled) {
   verdict.dtype = first.dtype;
   verdict.priority = first.priority;
   verdict.scatters = first.scatters();
+  verdict.holdings = first.holdings;
   if (first.op == KPS_BROADCAST) {
     verdict.root = first.argument == KPS_FIRST_PRESENT ? all.begin()->first : first.argument;
   }
@@ -295,12 +311,14 @@ void Negotiator::check_nobody_left(const Waiting& waiting) const {
                   : common_.held.count(gone) || !plan_.helps(gone, group_)) {
       continue;
     }
-    throw Failure(
-        KPS_PEER_LOST,
-        text(plan_.who(gone), " has finished and left the job, so ",
-             plan_.names(ranks_of(waiting.by_rank)), " cannot complete ", describe(waiting.first()),
-             ".\n  ", is_member ? text(kSameCalls, "\n  ", kSameLength) : kSameGroups),
-        gone);
+    throw Failure(KPS_PEER_LOST,
+                  text(plan_.who(gone), " has finished and left the job, so ",
+                       plan_.names(ranks_of(waiting.by_rank)), " cannot complete ",
+                       describe(waiting.first()), ".\n  ",
+                       waiting.first().is_of_owners() ? kAllOwners
+                       : is_member                    ? text(kSameCalls, "\n  ", kSameLength)
+                                                      : kSameGroups),
+                  gone);
   }
 }
 
@@ -368,6 +386,26 @@ std::vector<std::string> Negotiator::waits() const {
   return waits;
 }
 
+// Returns whether they have all finished their scripts, and only wait in case they are needed.
+bool Negotiator::check_owners(const Waiting& waiting) const {
+  const auto is_old = [](const Waiting& each) { return running_time() - each.since > 2; };
+  bool are_finished = true;
+  for (const auto& [rank, announce] : waiting.by_rank) {
+    are_finished &= announce.timeout > 0;
+    if (announce.priority >= 0 || !is_old(waiting)) continue;
+    for (const auto& [key, other] : waiting_) {
+      if (!key.name.empty() || other.by_rank.count(rank) || !is_old(other)) continue;
+      for (const auto& [blocked, theirs] : other.by_rank) {
+        if (waiting.by_rank.count(blocked)) continue;
+        throw Failure(KPS_MISMATCH, text(plan_.who(rank), " started ", announce.title, ", but ",
+                                         plan_.who(blocked), " waits for it in ", describe(theirs),
+                                         ".\n  ", kAllOwners));
+      }
+    }
+  }
+  return are_finished;
+}
+
 void Negotiator::tick() {
   // Only the oldest wait is reported: the buckets of one step all stall together.
   Waiting* oldest = nullptr;
@@ -378,6 +416,8 @@ void Negotiator::tick() {
     } else if (running_time() - waiting.since > timeout_of(waiting) &&
                waiting.first().timeout > 0) {
       check_stall(waiting);
+    } else if (waiting.first().is_of_owners() && check_owners(waiting)) {
+      continue;
     } else if (!oldest || waiting.since < oldest->since) {
       oldest = &waiting;
     }

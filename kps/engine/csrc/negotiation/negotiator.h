@@ -61,6 +61,7 @@ class Negotiator {
   void choose_stream(Verdict& verdict, const Announcements& all);
   std::string answer(const Match& match, const Announcements& all) const;
   void check_nobody_left(const Waiting& waiting) const;
+  bool check_owners(const Waiting& waiting) const;
   void check_stall(Waiting& waiting);
   std::vector<int> missing_from(const Waiting& waiting) const;
   bool waits_beside(int rank, const Announcements& poll) const;

@@ -22,7 +22,7 @@ constexpr size_t kMostNames = 1024;
 uint64_t digest_of(const SecretKey& secret, Announce& announce, Offer& offer) {
   Writer all;
   all(announce.key, announce.title, announce.op, announce.dtype, announce.argument, announce.codec,
-      announce.on_device, offer.total, offer.sizes, offer.stream, offer.parties);
+      announce.on_device, offer.total, offer.sizes, offer.stream, offer.parties, offer.holdings);
   for (TensorInfo& tensor : announce.tensors) all(tensor.form);
   return siphash(secret, all.written()) | 1;
 }
@@ -59,6 +59,7 @@ std::optional<Offer> Offerer::terms_of(const Announce& announce) const {
   offer.group = group_;
   offer.parties = announce.parties;
   offer.scatters = announce.scatters();
+  offer.holdings = announce.holdings;
   if (announce.op == KPS_BROADCAST) {
     const int first = plan_.members_of(announce.among())[0];
     offer.root = announce.argument == KPS_FIRST_PRESENT ? first : announce.argument;
@@ -79,7 +80,7 @@ std::optional<Offer> Offerer::terms_of(const Announce& announce) const {
     if (!announce.encodable) return {};
     offer.codec = announce.codec;
     if (offer.codec.has_feedback()) offer.stream = forecasts_.stream(announce);
-  } else if (offer.sizes.empty()) {
+  } else if (offer.sizes.empty() && offer.holdings.empty()) {
     offer.sole_server = sole_server_for(announce);
     offer.is_for_each = 1 < members_ && members_ <= kMostForEach && reduces(offer.op) &&
                         offer.total <= kSmall && offer.parties.empty() &&

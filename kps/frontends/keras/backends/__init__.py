@@ -142,6 +142,28 @@ class Native(Protocol):
     ) -> Any:
         """Returns `Update.started` for the next pass, or None if a compiler overlaps."""
 
+    def outside_traces(self) -> contextlib.AbstractContextManager[object]: ...
+
+    def value_of(self, variable: Any) -> Tensor:
+        """Returns its value with no copy, so that an update may change it."""
+
+    def memory_of(self, variable: Any) -> Tensor | None:
+        """Returns a tensor through which the engine can overwrite it, if there can be one."""
+
+    def piece(self, weight: Any, count: int) -> Any:
+        """Returns a variable for so many of a weight's values, which `fill_piece` gives it."""
+
+    def fill_piece(self, variable: Any, value: Tensor) -> None: ...
+
+    def drop_pieces(self, pieces: list[Any]) -> None:
+        """Frees their memory until the next update, if that can be done."""
+
+    def free_gradients(self, gradients: list[Tensor], variables: Sequence[Any]) -> None:
+        """Frees their memory, on a back end where Keras's step holds on to it."""
+
+    def apply_now(self, optimizer: Any, gradients: list[Tensor], weights: list[Any]) -> None:
+        """Makes an update between steps."""
+
     def watch_sums(
         self,
         model: Any,

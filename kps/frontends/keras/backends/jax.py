@@ -25,6 +25,8 @@ from kps.frontends.keras import internals
 from kps.frontends.keras.backends import shaped
 from kps.frontends.keras.backends.shaped import (  # noqa: F401
     build,
+    drop_pieces,
+    piece,
     rows_in,
     sample,
     signature,
@@ -213,6 +215,23 @@ def is_due() -> Tensor:
 
 def start_early(*_: Any) -> None:
     return None
+
+
+def value_of(variable: Any) -> Tensor:
+    return variable.value
+
+
+def fill_piece(variable: Any, value: Tensor) -> None:
+    variable.assign(value)
+
+
+memory_of = free_gradients = start_early
+
+
+def apply_now(optimizer: Any, gradients: list[Tensor], weights: list[Any]) -> None:
+    groups = [weights, optimizer.variables]
+    values, state = _state_of(groups)
+    _load(groups, optimizer.stateless_apply(state, gradients, values))
 
 
 def watch_sums(model: Any, data: Any, variables: list[Any], keep: Any, _: Any) -> None:

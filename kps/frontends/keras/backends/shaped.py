@@ -54,6 +54,17 @@ def sample(variables: list[Any], strides: list[int]) -> Tensor:
     return keras.ops.concatenate([keras.ops.cast(part, "float32") for part in parts])
 
 
+def piece(weight: Any, count: int) -> Any:
+    made = keras.Variable("zeros", (0,), weight.dtype, trainable=False, name=weight.name)
+    internals.held_shape.set(made, (count,))
+    return made
+
+
+def drop_pieces(pieces: list[Any]) -> None:
+    for each in pieces:
+        internals.held_value.set(each, None)
+
+
 @contextlib.contextmanager
 def scratch(variables: Sequence[Any] = ()) -> Iterator[Any]:
     """Opens a scope that takes all assignments, and is then dropped."""

@@ -213,6 +213,23 @@ def start_early(*_: Any) -> None:
     return None
 
 
+outside_traces, value_of = tf.init_scope, tf.convert_to_tensor
+memory_of = drop_pieces = free_gradients = start_early
+
+
+def piece(weight: Any, count: int) -> Any:
+    name = weight.name.rpartition("/")[2]
+    return keras.Variable("zeros", (count,), weight.dtype, trainable=False, name=name)
+
+
+def fill_piece(variable: Any, value: Tensor) -> None:
+    variable.assign(value)
+
+
+def apply_now(optimizer: Any, gradients: list[Tensor], weights: list[Any]) -> None:
+    optimizer.apply(gradients, weights)
+
+
 def watch_sums(
     model: Any, data: Any, variables: list[Any], keep: Any, stack: contextlib.ExitStack
 ) -> None:

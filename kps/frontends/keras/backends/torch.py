@@ -13,9 +13,12 @@ from kps.collectives.request import Tensor
 from kps.engine.arrays import Array
 from kps.errors import ConfigError
 from kps.frontends import hooks
+from kps.frontends.keras import internals
 from kps.frontends.keras.backends import shaped
 from kps.frontends.keras.backends.shaped import (  # noqa: F401
     build,
+    drop_pieces,
+    piece,
     rows_in,
     sample,
     signature,
@@ -188,6 +191,33 @@ def is_due() -> bool:
 
 def start_early(*arguments: Any) -> Any:
     return early.EarlyStart(*arguments)
+
+
+outside_traces = torch.no_grad
+
+
+def value_of(variable: Any) -> Tensor:
+    return variable.value.detach()
+
+
+def memory_of(variable: Any) -> Tensor | None:
+    return value if (value := value_of(variable)).is_cpu and value.is_contiguous() else None
+
+
+def fill_piece(variable: Any, value: Tensor) -> None:
+    internals.held_value.set(variable, value)
+
+
+def free_gradients(gradients: list[Tensor], variables: Sequence[Any]) -> None:
+    for gradient, variable in zip(gradients, variables, strict=True):
+        if gradient is not None and gradient is variable.value.grad and not gradient.is_sparse:
+            variable.value.grad = None
+            gradient.set_()
+
+
+def apply_now(optimizer: Any, gradients: list[Tensor], weights: list[Any]) -> None:
+    with torch.no_grad():
+        optimizer.apply(gradients, weights)
 
 
 def watch_sums(model: Any, data: Any, variables: list[Any], keep: Any, _: Any) -> None:

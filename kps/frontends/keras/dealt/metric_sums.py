@@ -42,6 +42,8 @@ class MetricSums:
 
     def repeat_step(self) -> None:
         """Goes back to the beginning of the latest step."""
+        if not self._logs:
+            self._find()
         # As arrays, since a step on JAX uses up what the variables hold.
         sync.restore([(v, np.array(encoding.to_array(value))) for v, value in self._before])
         self.drop_step()
@@ -66,8 +68,7 @@ class MetricSums:
             return np.zeros(0)
         if not self._logs:
             self._find()
-        firsts = np.cumsum([0, *self._calls[:-1]])
-        rows = [np.add.reduceat(loss_log.additive(log.rows()), firsts) for log, _ in self._logs]
+        rows = [self._by_step(loss_log.additive(log.rows())) for log, _ in self._logs]
         self._widths = [each.shape[1] for each in rows]
         self._start = _joined_up(self._base[id(variable)] for variable in self._added)
         summed = _joined_up(self._read_summed())
@@ -92,6 +93,11 @@ class MetricSums:
                 values += arrays.exchange(op, own, title="merging state").values()
         self._assign(np.concatenate(values))
         self._calls = []
+
+    def _by_step(self, rows: Array) -> Array:
+        sums = np.zeros((len(self._calls), rows.shape[1]), rows.dtype)
+        np.add.at(sums, np.repeat(np.arange(len(sums)), self._calls), rows)
+        return sums
 
     def _find(self) -> None:
         """Called after a step, which has built the metrics."""

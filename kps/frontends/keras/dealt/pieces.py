@@ -115,6 +115,12 @@ class ByPieces(ByRows):
 
     def _add_up(self, share: Share, call: Call, totals: Array) -> Any:
         sums = self._zeros
+        if share.start == share.stop:  # It only owns some state. A trial shows it the step's form.
+            self._add_up(
+                share._replace(start=0, stop=min(self.unit, share.batch.rows)), call, totals
+            )
+            assert self.sums
+            self.sums.repeat_step()
         for start in range(share.start, share.stop, self.unit):
             part = self.part(share._replace(start=start))
             sums = call(part._replace(more=(sums, totals)) if self._weights else part)
@@ -179,7 +185,8 @@ class ByPieces(ByRows):
         factor = (
             1.0
             if self._is_in_full
-            else 1 / backend.cast(total if self._is_wide else count, "float32")
+            else 1
+            / keras.ops.maximum(backend.cast(total if self._is_wide else count, "float32"), 1e-30)
         )
         gradients, strategy = sums["gradients"], distributor.strategy
         with contextlib.ExitStack() as stack:

@@ -21,6 +21,7 @@ from kps.frontends.keras.dealt.meetings import Meetings
 from kps.frontends.keras.dealt.pieces import ByPieces
 from kps.frontends.keras.replica import RNN_STATE
 from kps.frontends.keras.run import Run
+from kps.frontends.keras.sharded.slots import part_of
 from kps.ops.checkers import checked_by_caller
 from kps.replica import sync
 from kps.replica.interface import Logs, Phase
@@ -102,7 +103,7 @@ class Steps:
 
         def build(optimizer: Any, plain: Any, *args: Any, **kwargs: Any) -> None:
             plain(*args, **kwargs)
-            before.extend(sync.snapshot(optimizer.variables))
+            before.extend(sync.snapshot([v for v in optimizer.variables if not part_of(v)]))
 
         try:
             with contextlib.ExitStack() as stack:
@@ -129,7 +130,11 @@ class Steps:
         if workers < job.size:  # The join has changed them.
             before[:] = self._snapshot()
         cancelled, logs = job.counters().cancelled, {}
-        if start < stop:
+        # Where each owns a part of the optimizer's state, no worker may sit out an update.
+        needs_all = workers < job.size and self._trains and bool(self._replica.sharded())
+        if needs_all and not isinstance(way, ByPieces):
+            logs = self._call(parts.converted(batch.take(0, batch.rows)))
+        elif start < stop or needs_all:
             if way.sums:
                 way.sums.begin_step(before[: len(self._marked)])
             logs = way.make(parts.Share(batch, start, stop, workers, given.seed), self._call)
@@ -138,7 +143,7 @@ class Steps:
             if way.sums:
                 way.sums.drop_step()
             return None
-        if workers < job.size:
+        if workers < job.size and not needs_all:
             logs = self._tell_idle_workers(logs, given.number)
         self._meetings.count_step(batch, given.number, -(-batch.rows // way.unit))
         if self._meetings.is_due and (way.sums or not job.alone) and self.join():

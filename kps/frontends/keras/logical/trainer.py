@@ -79,7 +79,7 @@ class ShardTrainer(KerasTrainer):
             sync.restore(failed[1])
             self.restart_logs()
         before, logged, undo = self._updates(), copies_of(self._metric_state), []
-        if self._needs_undo:
+        if self._needs_undo and not self._replica.sharded():
             undo = logged + sync.snapshot([*model.variables, *self._replica.optimizer_state()])
         try:
             with job.explaining(*native.ERRORS), checked_by_caller():
@@ -88,10 +88,12 @@ class ShardTrainer(KerasTrainer):
             job.check()
         except PeerLostError:
             sync.restore(undo)
-            if self._updates() == before:
+            if self._updates() == before or self._replica.sharded():
                 self._failed = batch, logged
                 raise
         self._note_steps(1)
+        if self._replica.sharded():  # The step has yet to commit.
+            self._failed = batch, logged
         return logs
 
     def _call(self, batch: Any) -> Logs:

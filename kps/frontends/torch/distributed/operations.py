@@ -90,7 +90,7 @@ class Call:
         if is_even and not session.current().replay:
             is_direct = len(outputs) == 1 and outputs[0].is_cpu and outputs[0].is_contiguous()
             whole = _flat(outputs[0]) if is_direct else own.new_empty(sum(sizes), device="cpu")
-            request = replace(request, argument=EVEN, output=whole)
+            request = replace(request, argument=EVEN, outputs=[whole])
         lengths = [own.numel()] * size if is_even else sizes
         return [Operation(request, lambda found: self._share_out(found[0], lengths, outputs))]
 

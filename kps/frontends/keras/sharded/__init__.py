@@ -1,0 +1,1 @@
+"""`shard_state=True` for Keras's optimizers."""
