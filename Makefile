@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 ENGINE_SOURCES := $(shell find kps/engine/csrc -type f)
 CXX_FILES := $(shell find kps/engine/csrc ops tests benchmarks -name '*.cc' -o -name '*.h')
 OTHERS := build/venv-jax-torch
-ON_EACH := tests/manual tests/one_line tests/keras_jobs tests/tables tests/elastic tests/differential tests/backends tests/release/test_release.py::test_training_goes_on_to_the_weights_that_it_would_have_reached
+ON_EACH := tests/manual tests/one_line tests/sharded_state tests/keras_jobs tests/tables tests/elastic tests/differential tests/backends tests/release/test_release.py::test_training_goes_on_to_the_weights_that_it_would_have_reached
 # One more process than two cores, since many tests wait for a timeout.
 PYTEST = pytest -n 3 --dist worksteal $(if $(LEDGER),--ledger=$(LEDGER))
 export TF_CPP_MIN_LOG_LEVEL ?= 2

@@ -101,8 +101,7 @@ class StoredState:
 
     def __init__(self, record: dict[str, Any], opened: Callable[[str], IO[bytes]]) -> None:
         self._opened, self.origin = opened, encoding.digest(record)[:8]
-        described = record["slots"].items()
-        self.slots = [Slot(name, i, tuple(shape), *rest) for name, (i, shape, *rest) in described]
+        self.slots = slots_of(record)
         self._records: dict[str, list[tuple[int, int, str, int, int]]] = {}
         for file, records in record["records"].items():
             for name, start, stop, offset, crc in records:
@@ -127,6 +126,12 @@ class StoredState:
         if place != len(found):
             raise DamagedError("it lacks a part of the optimizer's state")
         return found
+
+
+def slots_of(record: dict[str, Any]) -> list[Slot]:
+    return [
+        Slot(name, i, tuple(shape), *rest) for name, (i, shape, *rest) in record["slots"].items()
+    ]
 
 
 def _written(shards: Shards, file: IO[bytes]) -> tuple[list[Slot], list[list[Any]]]:

@@ -57,6 +57,8 @@ def push_pull(
     reduction = reduction_named(op)
     if reduction <= Op.MEAN and (job := session.current_if_any()):
         job.refuse_sum_of_parts()
+        if reduction == Op.SUM:
+            job.refuse_in_whole_step("a sum")
     if (
         type(tensors) is np.ndarray
         and compression is None
@@ -178,6 +180,7 @@ def allgather_with(tensor: Any, name: str | None, backward_op: Op, group: Group 
     """`backward_op` combines the workers' gradients."""
     name, among = checked_name(name), groups.checked(group)
     backend, (own,) = converted([tensor], "allgather")
+    session.current().refuse_in_whole_step("allgather")
     own = own[None] if backend.spec(own).shape == () else own
 
     def gather(values: list[Tensor]) -> list[Tensor]:

@@ -3,12 +3,16 @@
 import functools
 import io
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from kps.checkpoint.files import LOOP_STATE, CheckpointDirectory, Manifest
 from kps.checkpoint.keeper import Keeper
+from kps.checkpoint.shards import OwnedParts, StoredState, slots_of
+from kps.checkpoint.writer import brief
 from kps.collectives import objects
+from kps.engine.arrays import Array
 from kps.log import logger
 from kps.own_loop import trees
 from kps.own_loop.progress import Where
@@ -31,6 +35,8 @@ class LoopBackup(Keeper):
 
     def begin(self, state: LoopState) -> None:
         self._open()
+        self._owned, self._shards = OwnedParts(self._directory, state.shards.find), state.shards
+        self._owned.begin()
         if self._tolerated is None:  # A mask may hold such values on purpose.
             self._tolerated = _count_non_finite(state)
 
@@ -39,14 +45,26 @@ class LoopBackup(Keeper):
         read: list[Flat] = []
 
         def load(name: str) -> Where:
-            with self._directory.open(name) as (manifest, path, _), np.load(path) as arrays:
+            with (
+                self._directory.open(name) as (manifest, path, folder),
+                np.load(path) as arrays,
+                self._owned.open(folder, manifest.sharded) as stored,
+            ):
                 assert manifest.model and manifest.order
-                flat = Flat(manifest.model["outline"], manifest.model["plain"] | dict(arrays))
-            state.load(flat)
-            read[:] = [flat]
+                readers = {key: functools.partial(arrays.__getitem__, key) for key in arrays}
+                for key, (place, slot) in manifest.model.get("sharded", {}).items():
+                    readers[key] = functools.partial(_whole, stored[place], slot)
+                late = state.sharded_names(readers)
+                leaves = {key: each if key in late else each() for key, each in readers.items()}
+                state.load(
+                    flat := Flat(manifest.model["outline"], manifest.model["plain"] | leaves)
+                )
+            for shards in state.shards.find().values():
+                shards.origin, shards.is_lost = name[-8:], False
+            read[:] = [state.whole() if state.shards.find() else flat]
             return Where(**manifest.order)
 
-        if not (found := self._latest(load, everywhere=False)):
+        if not (found := self._latest(load, everywhere=bool(state.shards.find()))):
             return None
         name, holder, where = found
         flat = objects.broadcast_object(read[0] if read else None, holder)
@@ -76,7 +94,19 @@ class LoopBackup(Keeper):
             order=where._asdict(),
         )
 
+        name, failure = manifest.new_name(), ""
+        if state.shards.find():
+            self._writer.finish()  # The write under way removes all unfinished checkpoints.
+            try:
+                self._make_room()
+                manifest = _with_parts(manifest, state, self._owned.save(name))
+            except Exception as error:  # Each file system has classes of its own.
+                self._job.check()
+                failure = brief(error)
+
         def contents() -> bytes:
+            if failure:
+                raise OSError(failure)
             if spoilt:
                 raise ValueError(f"training has diverged, and {spoilt[0]} is not finite")
             np.savez(file := io.BytesIO(), allow_pickle=False, **arrays)
@@ -84,17 +114,36 @@ class LoopBackup(Keeper):
 
         if spoilt:  # So that no good state that waits its turn gives way to this.
             self._writer.finish()
-        self._writer.start(functools.partial(self._write, manifest, contents))
+        self._writer.start(functools.partial(self._write, name, manifest, contents))
 
     def end(self) -> None:
         self.finish_saving()
         self._writer.close(whole_job=self._job.rank == 0)
 
-    def _write(self, manifest: Manifest, contents: Callable[[], bytes]) -> str:
-        data, name = contents(), manifest.new_name()
-        self._make_room()
+    def _check_directory(self) -> None:
+        if self._shards.find():
+            self._owned.check_shared()
+
+    def _write(self, name: str, manifest: Manifest, contents: Callable[[], bytes]) -> str:
+        data = contents()
+        if not manifest.sharded:
+            self._make_room()
         self._directory.add(name, manifest, data)
         return name
+
+
+def _with_parts(manifest: Manifest, state: LoopState, record: dict[str, Any]) -> Manifest:
+    slots = {int(place): slots_of(own) for place, own in record.items()}
+    outline, places = state.with_slots(slots)
+    model = (manifest.model or {}) | {"outline": outline, "sharded": places}
+    return manifest._replace(model=model, sharded=record)
+
+
+def _whole(stored: StoredState, name: str) -> Array:
+    """In the form that `trees.portable` gives."""
+    slot = next(slot for slot in stored.slots if slot.name == name)
+    dtype = slot.dtype if slot.dtype in ("float16", "float32", "float64") else f"i{slot.itemsize}"
+    return stored.read(slot, [(0, slot.nbytes)]).view(dtype).reshape(slot.shape)
 
 
 def _count_non_finite(state: LoopState) -> dict[str, int]:

@@ -66,6 +66,7 @@ class Progress:
         closing: The same after its order was drawn, which is how they are left at its end.
         generators: By their first seeds, the states of the loaders' own generators.
         trail: The `looks` of the pass's latest batch.
+        trains: Whether the pass has trained on any batch.
         doubts: In how many steps all workers have divided a sum by the same number, which may thus
             be no count. While it is above 0, they get unequal parts. It is -1 once that is settled.
     """
@@ -77,9 +78,11 @@ class Progress:
     generators: dict[int, Any] = dataclasses.field(default_factory=dict)
     trail: list[list[float]] = dataclasses.field(default_factory=list)
     doubts: int = 0
+    trains: bool = False
 
     def begin_pass(self, number: int, opening: Any) -> None:
         self.sums[number:], self.opening, self.trail = [{}], opening, []
+        self.trains = False
 
     def add(self, reports: Iterable[StepReport]) -> None:
         trains = False
@@ -89,7 +92,7 @@ class Progress:
                 total = self.sums[-1].setdefault(name, [0.0, 0.0])
                 if count:  # A mean over nothing may not be a number.
                     total[:] = total[0] + value * count, total[1] + count
-        self.step += trains
+        self.step, self.trains = self.step + trains, trains or self.trains
 
     def means(self, number: int) -> dict[str, float]:
         sums = self.sums[min(number, len(self.sums) - 1)] if self.sums else {}

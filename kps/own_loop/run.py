@@ -83,6 +83,7 @@ class Run:
         self._open: _Open | None = None
         self._data: Any = None  # That of the open pass.
         self._has_started = self._is_left = self._leaves = False
+        self._is_behind = self._has_holders = False
         self._wants_regrouping = 0
 
     def epochs(self, count: int) -> Iterator[int]:
@@ -137,6 +138,7 @@ class Run:
 
     def reconcile(self, reports: dict[int, _Standing], leader: int, behind: bool) -> None:
         job, state = self._job, self._state
+        self._is_behind, self._has_holders = behind, reports[leader].has_started
         if self._open and not behind:
             state.undo()
         if reports[leader].has_started and any(theirs.lacks_state for theirs in reports.values()):
@@ -151,7 +153,9 @@ class Run:
         self._leaves = reports[job.rank].shutdown.leaves
 
     def regrouped(self) -> None:
-        pass
+        self._state.end_step(commits=self._is_behind)
+        if self._has_holders:
+            self._state.shards.spread()
 
     def resume(self) -> None:
         self._arrive()
@@ -176,6 +180,7 @@ class Run:
             log.enter(self)
 
         def start() -> None:
+            state.shards.spread()
             if backup and not backup.has_looked:
                 backup.found = backup.restore(state)
             if backup and backup.found:
@@ -189,6 +194,8 @@ class Run:
             backup.found = self._ahead if self._ahead and self._ahead[0].run > self.at.run else None
         if log and (outcome := log.outcome()):  # The others are past these epochs.
             self._ahead = Where(self.at.run, AFTER), outcome[1] or state.whole()
+            for shards in state.shards.find().values():
+                shards.forget()
 
     def _head_for(self, ahead: tuple[Where, Flat]) -> None:
         """The script may change the state on its way there, and so that is loaded twice."""
@@ -198,11 +205,13 @@ class Run:
             problem = f"The state of {self._job.name} does not fit that of the job: {error}."
             raise ConfigError(f"{problem}\n  Every worker must run the same script.") from None
         self._ahead, self._has_started = ahead, True
+        self._state.shards.hold()
 
     def _arrive(self) -> None:
         if self._ahead and (self.at >= self._ahead[0] or self.at.epoch == AFTER):
             (_, flat), self._ahead = self._ahead, None
             self._state.load(flat)
+            self._state.shards.put_back()
 
     def _open_pass(self, data: Any, first: int) -> tuple[steps.Steps, Iterator[Batch]]:
         state, generators = self._state, feed.generators_of(data)
@@ -302,6 +311,7 @@ class Run:
             return None
         finally:
             self._open = None
+        state.end_step(commits=True)
         before = state.progress.step
         own_steps.conclude(reports, self.at.step, batch.rows)
         self._wants_regrouping = max(theirs.wants_regrouping for theirs in reports.values())
@@ -310,7 +320,7 @@ class Run:
         backup, step = self._backup, state.progress.step
         saves = backup and backup.every and step > before and step % backup.every == 0
         if backup and saves and not reports[0].has_left:
-            backup.save(state, self.at._replace(step=self.at.step + 1))
+            self._save(backup, self.at._replace(step=self.at.step + 1))
         return reports
 
     def _close_pass(self) -> None:
@@ -334,8 +344,14 @@ class Run:
         self._move(self.at.epoch, EPOCH_END)
         self._arrive()
         self._together("the end of an epoch", lambda: self._barrier("the end of an epoch"))
-        if self._backup and has_trained:
-            self._backup.save(self._state, Where(self.at.run, self.at.epoch + 1))
+        if self._backup:
+            self._save(self._backup, Where(self.at.run, self.at.epoch + 1) if has_trained else None)
+
+    def _save(self, backup: LoopBackup, where: Where | None) -> None:
+        if where:
+            backup.save(self._state, where)
+        if self._state.shards.find():
+            self._together("the parts of a checkpoint", self._job.attend)
 
     def _end(self) -> None:
         log, state, self.is_over = self._log, self._state, True

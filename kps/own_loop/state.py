@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,9 @@ from kps.dealing import chance
 from kps.errors import MismatchError
 from kps.own_loop import trees
 from kps.own_loop.progress import Progress
+from kps.own_loop.sharded import LoopShards
 from kps.own_loop.trees import Flat
+from kps.owners.state import Slot
 from kps.runtime import session
 from kps.training.drift import is_rounding
 
@@ -57,6 +59,7 @@ class LoopState:
             looping = importlib.import_module("kps.frontends.torch.looping")
             self._given = list(map(looping.unwrapped, given))
             self.torch = looping.Trainees(self._given, may_repeat)
+        self.shards = LoopShards(self._given)
         self.of_script()
 
     def of_script(self) -> Flat:
@@ -70,9 +73,34 @@ class LoopState:
         return {name: float(np.abs(a).sum(dtype="float64")) for name, a in numeric.items()}
 
     def whole(self) -> Flat:
-        """Returns a portable copy."""
-        own = {"progress": vars(self.progress), "chance": chance.states()}
-        return trees.copied(trees.portable(trees.flattened(self._tree() | own)))
+        """Returns a portable copy of all but the sharded state."""
+        return trees.copied(trees.portable(trees.flattened(self._tree() | self._own())))
+
+    def with_slots(self, slots: Mapping[int, Sequence[Slot]]) -> tuple[Any, dict[str, Any]]:
+        """Returns the outline that `whole` would have with no sharding, and where the rest lies.
+
+        Args:
+            slots: For each of `shards.find`, those that any worker holds.
+        """
+        tree, places = self._tree(), {own: place for place, own in self.shards.find().items()}
+        for place in self.shards.of_torch():
+            state = tree[list(tree)[place]]["state"]
+            for slot in slots[place]:
+                key = slot.name.partition("/")[2]
+                state.setdefault(slot.tensor, {})[key] = trees.Apart(place, slot)
+        return trees.flattened(tree | self._own()).outline, {
+            name: [
+                leaf.place if isinstance(leaf, trees.Apart) else places[leaf.shards],
+                leaf.slot.name,
+            ]
+            for name, leaf in trees.sharded_in(tree).items()
+        }
+
+    def sharded_names(self, names: Iterable[str]) -> set[str]:
+        """Returns those of a checkpoint's leaves of which `load` takes only a part."""
+        tree = self._tree()
+        starts = tuple(f"{list(tree)[place]}/state/" for place in self.shards.of_torch())
+        return {*trees.sharded_in(tree), *(name for name in names if name.startswith(starts))}
 
     def load(self, flat: Flat) -> None:
         """Sets whichever entries it has. Raises ValueError if they are of other objects."""
@@ -85,7 +113,8 @@ class LoopState:
                 if isinstance(each, dict):
                     _load_dict(each, tree[name])
                 else:
-                    each.load_state_dict(tree[name])
+                    with self.shards.apart():
+                        each.load_state_dict(tree[name])
             except (RuntimeError, KeyError) as error:
                 raise ValueError(f"{name}: {error}") from error
         if self.torch:
@@ -97,6 +126,12 @@ class LoopState:
 
     def keep_for_undo(self) -> None:
         self._before_step = trees.copied(self.of_script(), self._before_step)
+        for shards in self.shards.find().values():
+            shards.begin_step()
+
+    def end_step(self, commits: bool) -> None:
+        for shards in self.shards.find().values():
+            shards.end_step(commits)
 
     def undo(self) -> None:
         assert self._before_step
@@ -143,11 +178,15 @@ class LoopState:
             if value.shape != theirs.shape or not is_rounding(value, theirs):
                 raise job.fail(drifted(name, job.rank))
 
+    def _own(self) -> dict[str, Any]:
+        return {"progress": vars(self.progress), "chance": chance.states()}
+
     def _tree(self) -> dict[str, Any]:
-        tree = {
-            f"{i} {type(each).__name__}": each if isinstance(each, dict) else each.state_dict()
-            for i, each in enumerate(self._given)
-        }
+        with self.shards.apart():
+            tree = {
+                f"{i} {type(each).__name__}": each if isinstance(each, dict) else each.state_dict()
+                for i, each in enumerate(self._given)
+            }
         return tree | ({"gradients": self.torch.gradients()} if self.torch else {})
 
 

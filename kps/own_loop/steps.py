@@ -75,6 +75,8 @@ class Steps:
         self._held: list[Any] | None = None  # A JAX loop's leaves, until it has first trained.
 
     def share(self, rows: int) -> tuple[int, int]:
+        if self._is_whole(rows):
+            return 0, rows
         ends = [0, *itertools.accumulate(self._cut(rows))]
         return ends[self._job.rank], ends[self._job.rank + 1]
 
@@ -92,7 +94,8 @@ class Steps:
         random.seed(chance.derived(self._seed, number))
         if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
             torch.cuda.manual_seed(own)
-        return OwnStep(stop - start, batch.rows, stop - start), part
+        self._job.has_repeated_rows |= (is_whole := self._is_whole(batch.rows))
+        return OwnStep(stop - start, batch.rows, stop - start, is_whole), part
 
     def require_update(self, own: OwnStep) -> None:
         """JAX changes nothing in place, so a script may go on with other arrays than the loop's."""
@@ -109,7 +112,8 @@ class Steps:
 
     def meet(self, own: StepReport, rows: int) -> dict[int, StepReport]:
         """Returns once all workers have made their parts. One that had none takes the state."""
-        if rows >= self._job.size:
+        if rows >= self._job.size or self._is_whole(rows):
+            self._job.attend()
             return objects.survey(_TITLE, own)
         reports = objects.end_round(_TITLE, own, Absence.GO_ON)
         self._state.align(strictly=self._job.rank < rows)
@@ -118,7 +122,8 @@ class Steps:
     def conclude(self, reports: Mapping[int, StepReport], number: int, rows: int) -> None:
         """Ends the job if the workers have not made one process's step."""
         job, first = self._job, reports[0]
-        present = [report for rank, report in reports.items() if rank < rows]
+        counted = 1 if self._is_whole(rows) else rows
+        present = [report for rank, report in reports.items() if rank < counted]
         for rank, theirs in reports.items():
             if not look_alike(first.looks, theirs.looks):
                 raise job.fail(ConfigError(_OTHER_DATA % (number, rank)))
@@ -151,6 +156,11 @@ class Steps:
             self.share(rows)
             self._speeds.observe(np.array([r.busy_seconds for r in reports.values()]), rows, 1)
         self._state.progress.add(present)
+
+    def _is_whole(self, rows: int) -> bool:
+        """An update of sharded state needs every worker, and so none may be left with no row."""
+        trains = self._state.progress.trains
+        return rows < self._job.size and trains and bool(self._state.shards.find())
 
     def _cut(self, rows: int) -> list[int]:
         job = self._job

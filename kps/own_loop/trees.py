@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kps.engine.arrays import Array
+from kps.owners.state import Slot
 from kps.runtime import encoding
 
 _PLAIN = (type(None), bool, int, float, str)
@@ -26,10 +27,24 @@ class Flat(NamedTuple):
     leaves: dict[str, Any]
 
 
+class Apart(NamedTuple):
+    """Stands for a slot of a torch optimizer's sharded state, in a checkpoint's tree."""
+
+    place: int
+    slot: Slot
+
+
 def flattened(tree: Any) -> Flat:
-    """The leaves are the tree's own."""
+    """The leaves are the tree's own. Sharded ones are only in the outline."""
     leaves: dict[str, Any] = {}
-    return Flat(_outline(tree, "", leaves), leaves)
+    outline = _outline(tree, "", leaves)
+    return Flat(outline, {name: leaf for name, leaf in leaves.items() if not _is_sharded(leaf)})
+
+
+def sharded_in(tree: Any) -> dict[str, Any]:
+    leaves: dict[str, Any] = {}
+    _outline(tree, "", leaves)
+    return {name: leaf for name, leaf in leaves.items() if _is_sharded(leaf)}
 
 
 def rebuilt(flat: Flat, like: Any) -> Any:
@@ -71,6 +86,11 @@ def _outline(value: Any, name: str, leaves: dict[str, Any]) -> Any:
         return _outline(item, f"{name}/{key}".lstrip("/"), leaves)
 
     jax = sys.modules.get("jax")
+    if _is_sharded(value):
+        leaves[name], dtype = value, value.slot.dtype
+        if not isinstance(value, Apart):
+            return ["jax", dtype]
+        return ["numpy", "int64"] if dtype == "count" else ["torch", dtype]
     if _is_torch(value) and value.is_sparse:
         merged = value.coalesce()
         return ["sparse", list(value.shape), below(0, merged.indices()), below(1, merged.values())]
@@ -88,7 +108,10 @@ def _outline(value: Any, name: str, leaves: dict[str, Any]) -> Any:
         kind = "list" if isinstance(value, list) else "tuple"
         return [kind, [below(i, item) for i, item in enumerate(value)]]
     if jax and not jax.tree_util.all_leaves([value]):
-        return ["pytree", [below(i, leaf) for i, leaf in enumerate(jax.tree.leaves(value))]]
+        return [
+            "pytree",
+            [below(i, leaf) for i, leaf in enumerate(jax.tree.leaves(value, _is_sharded))],
+        ]
     is_fixed = callable(value) or isinstance(value, enum.Enum) or type(value).__module__ == "torch"
     if is_fixed and not hasattr(value, "get_state") and not hasattr(value, "state_dict"):
         return ["constant"]
@@ -119,7 +142,7 @@ def _rebuilt(outline: Any, name: str, leaves: Mapping[str, Any], like: Any) -> A
             items = [below(i, node) for i, node in enumerate(nodes)]
             return items if kind == "list" else getattr(like, "_make", tuple)(items)
         case ["pytree", nodes]:
-            own, structure = sys.modules["jax"].tree.flatten(like)
+            own, structure = sys.modules["jax"].tree.flatten(like, _is_sharded)
             if len(own) != len(nodes):
                 raise ValueError(f"its {name} has {len(nodes)} arrays, and not {len(own)}")
             return structure.unflatten([below(i, node, own) for i, node in enumerate(nodes)])
@@ -130,6 +153,10 @@ def _rebuilt(outline: Any, name: str, leaves: Mapping[str, Any], like: Any) -> A
             jax = sys.modules["jax"]
             kind = None if like is None else jax.random.key_impl(like)
             return jax.random.wrap_key_data(jax.numpy.array(leaves[name]), impl=kind)
+    if _is_sharded(like):
+        return like.refilled(leaves[name]().view(outline[1])) if name in leaves else like
+    if callable(leaves[name]):  # An optimizer takes its part of one at a time.
+        return lambda: _array(leaves[name](), *outline)
     return _array(leaves[name], *outline)
 
 
@@ -177,6 +204,10 @@ def _key_data(leaf: Any) -> Any:
 
 def _dtype_of(leaf: Any) -> str:
     return str(leaf.dtype).removeprefix("torch.")
+
+
+def _is_sharded(value: Any) -> bool:
+    return isinstance(value, Apart) or getattr(type(value), "is_sharded", False) is True
 
 
 def _is_torch(value: Any) -> bool:

@@ -84,6 +84,7 @@ class Job:
         dealing: What `kps.distribute()` has asked for, if the script has called it.
         own_step: The step of a `kps.Loop` whose body the script is in.
         has_dealt_rows: Whether such a loop has finished a pass.
+        has_repeated_rows: Whether a step of such a loop has been whole, as in `OwnStep`.
         attendant: Only where an optimizer's state is sharded.
         unfinished: Whatever may have work in flight when the script ends.
     """
@@ -112,7 +113,7 @@ class Job:
         self._cluster = cluster
         self._engine: Engine | None = None
         self.own_step: OwnStep | None = None
-        self.has_dealt_rows = self._has_groups = False
+        self.has_dealt_rows = self.has_repeated_rows = self._has_groups = False
         self._plan: Plan | None = None
         self._monitor: Monitor | None = None
         self._earlier = CStats()  # The totals of earlier generations.
@@ -192,11 +193,25 @@ class Job:
 
     def refuse_sum_of_parts(self) -> None:
         """Called before a sum or a mean that the script has asked for."""
+        if self.has_repeated_rows and not self.own_step:
+            raise ConfigError(
+                "With shard_state, every worker has computed all of a batch that has fewer rows "
+                "than there are workers, so a sum or mean after loop.batches may count those rows "
+                "too often.\n  Pass each step's value to loop.log and read loop.logs, or drop that "
+                "batch. For what does not come from the rows, use kps.allgather."
+            )
         if self.has_dealt_rows and self.replay and not self.own_step:
             raise ConfigError(
                 "Under KPS_MIN_WORKERS, a sum or mean after loop.batches would lack the rows of "
                 "any worker that was lost meanwhile.\n  Pass each step's value to loop.log, and "
                 "read loop.logs. For what does not come from the rows, use kps.allgather."
+            )
+
+    def refuse_in_whole_step(self, what: str) -> None:
+        if self.own_step and self.own_step.is_whole:
+            raise ConfigError(
+                "With shard_state, every worker computes all of a batch that has fewer rows than "
+                f"there are workers, so {what} would repeat those rows.\n  Drop that batch."
             )
 
     def refuse_child(self) -> None:

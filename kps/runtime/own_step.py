@@ -12,6 +12,8 @@ class OwnStep:
     Attributes:
         rows: Those of this worker's part.
         all_rows: Those of the batch.
+        is_whole: Whether every worker has all rows, since there are too few for each owner of
+            sharded state to have its own.
         count: What the part counts for in the mean of the gradients.
         is_weighed: Whether the script has said that.
         trains: Whether gradients have been computed.
@@ -26,6 +28,7 @@ class OwnStep:
     rows: int
     all_rows: int
     count: float
+    is_whole: bool = False
     is_weighed: bool = False
     trains: bool = False
     terms: list[list[float]] = dataclasses.field(default_factory=list)

@@ -134,3 +134,22 @@ def test_a_stored_checkpoint_goes_on_to_the_same_model(pool, tmp_path, kind):
     result, steps = pool.run(run)[0]
     own_loops.check(result, kind=kind)
     assert steps[0] == ("step", 7)
+
+
+@pytest.mark.parametrize("kind", ["plain", "jax"])
+def test_sharded_state_passes_through_a_newcomer(site, tmp_path, kind):
+    cluster, gate, options = (
+        site.cluster(worker=3),
+        tmp_path / "gate",
+        {"kind": kind, "shards": True},
+    )
+    old = start(site, cluster, 0, orders={"step 9": str(gate), "step 16": TERM}, **options)
+    other = start(site, cluster, 1, orders={"step 18": TERM}, **options)
+    start(site, cluster, 2, orders={"update 3": KILL}, **options).wait()
+    old.says('@["order"')
+    new = start(site, cluster, 2, **options)
+    new.says("has found the job running")
+    time.sleep(1)  # For the survivors to hear of it.
+    gate.touch()
+    check(new, kind=kind)
+    assert [old.wait(), other.wait()] == [143] * 2

@@ -55,7 +55,9 @@ def padded(rows):
     ]
 
 
-def torch_loop(make_loop, act=lambda *_: None, *, epochs=3, kind="plain", workers=0, **options):
+def torch_loop(
+    make_loop, act=lambda *_: None, *, epochs=3, kind="plain", workers=0, shards=False, **options
+):
     """Returns the state and each epoch's logs. It has no dropout, so it can be compared."""
     import torch
     from torch import nn
@@ -76,13 +78,17 @@ def torch_loop(make_loop, act=lambda *_: None, *, epochs=3, kind="plain", worker
     )
     held_out = torch.utils.data.DataLoader(rows, 20, collate_fn=collate)
     optimizer = torch.optim.Adam(model.double().parameters(), 0.02)
+    if shards and make_loop is not Plain:
+        import kps
+
+        kps.DistributedOptimizer(optimizer, shard_state=True)
     each_step = torch.optim.lr_scheduler.MultiStepLR(optimizer, [5, 9, 16], 0.7)
     each_epoch = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.5)
     scaler = torch.amp.GradScaler("cpu", growth_interval=3, enabled=kind == "scaled")
     average = torch.optim.swa_utils.AveragedModel(model[-1])
     forward = model
     if kind == "DDP" and make_loop is not Plain:
-        import kps.torch  # noqa: F401
+        import kps.torch
 
         torch.distributed.init_process_group("kps")
         forward = nn.parallel.DistributedDataParallel(model)
@@ -127,7 +133,7 @@ def torch_loop(make_loop, act=lambda *_: None, *, epochs=3, kind="plain", worker
     return np.hstack([*(each.flatten() for each in state), numbers]), history
 
 
-def jax_loop(make_loop, act=lambda *_: None, *, epochs=3, kind="jax", **options):
+def jax_loop(make_loop, act=lambda *_: None, *, epochs=3, kind="jax", shards=False, **options):
     import jax
     import optax
 
@@ -140,7 +146,7 @@ def jax_loop(make_loop, act=lambda *_: None, *, epochs=3, kind="jax", **options)
     if make_loop is not Plain:
         import kps
 
-        optimizer = kps.DistributedOptimizer(optimizer)
+        optimizer = kps.DistributedOptimizer(optimizer, shard_state=shards)
     key = jax.random.key(0)
     params = {"w": jax.random.normal(key, (3, 2)), "b": jax.numpy.zeros(2)}
     state = {"params": params, "optimizer": optimizer.init(params), "key": key, "seen": 0}

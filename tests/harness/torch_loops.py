@@ -59,6 +59,7 @@ class Loop:
     closure: bool = False
     compile: str = "none"
     fault: str = "none"
+    shard_state: bool = False
 
     @classmethod
     def random(cls, seed):
@@ -94,6 +95,7 @@ class Loop:
             _one_of(rng, none=40, model=1, step=1, optimizer=1),
             _one_of(rng, none=30, rate=1, unwrapped=1, max_norm=1),
         )
+        loop.shard_state = loop.wrapper == "kps" and chance(0.5)
         return loop.workable()
 
     def workable(self):
@@ -219,7 +221,10 @@ class _Run:
                 hvd.DistributedOptimizer(o, backward_passes_per_step=passes) for o in optimizers
             ]
         overlap = "forward" if loop.wrapper == "forward" else "backward"
-        return [kps.DistributedOptimizer(each, overlap=overlap) for each in optimizers]
+        return [
+            kps.DistributedOptimizer(each, overlap=overlap, shard_state=loop.shard_state)
+            for each in optimizers
+        ]
 
     def step(self, step):
         loop = self.loop

@@ -20,6 +20,7 @@ FEATURES = {
     "`ShardedEmbedding`": {"table": True},
     "Gradient accumulation": {"accumulation": 2},
     "`SyncBatchNormalization`": {"synchronized": True},
+    "`shard_state`": {"shard_state": True},
 }
 
 

@@ -9,7 +9,7 @@ import kps
 from kps.frontends.optional import tf
 
 options = json.loads(sys.argv[1])
-kps.distribute(micro_batch_size=options.get("micro"))
+kps.distribute(micro_batch_size=options.get("micro"), shard_state=options.get("shards", False))
 keras.utils.set_random_seed(0)
 x, y = elastic.rows()
 layers = [keras.layers.Dense(8, "tanh"), keras.layers.BatchNormalization(momentum=0.5)]
@@ -56,6 +56,8 @@ if backup := options.get("backup"):
     callbacks.append(keras.callbacks.BackupAndRestore(backup))
 if "awaits" in options:
     callbacks.append(one_line.After(options["awaits"], one_line.await_candidate))
+if "saves" in options:
+    callbacks.append(keras.callbacks.ModelCheckpoint(options["saves"], save_freq=2))
 for _ in range(options.get("fits", 1)):
     history = model.fit(
         **data, steps_per_epoch=options.get("steps"), epochs=4, callbacks=callbacks, verbose=2

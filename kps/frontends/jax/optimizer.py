@@ -15,6 +15,7 @@ from kps.collectives.guard import require_worker
 from kps.collectives.request import Tensor
 from kps.engine.arrays import Array
 from kps.errors import ConfigError
+from kps.frontends.jax import sharded
 from kps.ops.jax import autodiff, backend
 from kps.runtime import session
 from kps.runtime.groups import Group
@@ -51,13 +52,25 @@ def distribute(transformation: Any, options: Options, *choices: Any) -> Any:
     autodiff.crossing_factor = functools.partial(_when_run, _crossing_factor)
     inner = optax.with_extra_args_support(transformation)
     known: dict[object, list[_Leaf]] = {}
+    divided = sharded.Transformation(inner, options, _Leaf) if options.shards_state else None
+
+    def init(params: Any) -> Any:
+        return (divided if divided and session.has_peers() else inner).init(params)
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
         require_worker()
         if "value_fn" in extra and session.has_peers():
             raise ConfigError("A line search would see only this worker's loss, so kps refuses it.")
-        values = sum(map(np.size, jax.tree.leaves([updates, state])))
+        leaves = jax.tree.leaves([updates, state], sharded.is_part)
+        values = sum(np.size(leaf) for leaf in leaves if not sharded.is_part(leaf))
         count = _when_run(functools.partial(_count, values))
+        if session.has_peers() and "value" in extra:  # A schedule may follow the loss.
+            weighted, weight = tensors.push_pull([extra["value"] * count, count])
+            extra["value"] = weighted / weight
+        if divided and sharded.parts_in(state):
+            return divided.update(updates, state, params, count, extra)
+        if divided and session.has_peers():
+            divided.refuse_whole(updates)
         if session.has_peers():
             named, structure = jax.tree.flatten_with_path(updates)
             floats = {
@@ -75,17 +88,23 @@ def distribute(transformation: Any, options: Options, *choices: Any) -> Any:
             means, _ = strategy.average(list(floats.values()), known[key], count)
             by_place = dict(zip(floats, means, strict=True))
             updates = structure.unflatten([by_place.get(i, g) for i, (_, g) in enumerate(named)])
-            if "value" in extra:  # A schedule may follow the loss.
-                weighted, weight = tensors.push_pull([extra["value"] * count, count], op="sum")
-                extra["value"] = weighted / weight
         return inner.update(updates, state, params, **extra)
 
-    return optax.GradientTransformationExtraArgs(inner.init, update)
+    class Distributed(optax.GradientTransformationExtraArgs):  # type: ignore[name-defined]
+        whole_state = staticmethod(sharded.whole_state)
+
+        @staticmethod
+        def sharded_state(whole: Any, params: Any) -> Any:
+            return (
+                divided.sharded_state(whole, params) if divided and session.has_peers() else whole
+            )
+
+    return Distributed(init, update)
 
 
 def broadcast_variables(tree: Any, root: int, name: str | None, group: Group | None) -> Any:
     """Returns the root's pytree. A dict or a list is also changed in place."""
-    leaves, structure = jax.tree.flatten(tree)
+    leaves, structure = jax.tree.flatten(tree, sharded.is_part)
 
     def is_key(leaf: Any) -> bool:
         return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(

@@ -110,6 +110,16 @@ def step_without_hooks(optimizer: Any) -> None:
     (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)
 
 
+def with_step_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Has an optimizer's hooks run around `step`, which tells a scheduler that it has been made."""
+
+    def marked(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        optimizer._opt_called = True
+        return step(*args, **kwargs)
+
+    return torch.optim.Optimizer.profile_hook_step(marked)  # type: ignore[no-any-return]
+
+
 def is_in_backward() -> bool:
     return torch._C._current_autograd_node() is not None
 

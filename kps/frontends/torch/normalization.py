@@ -19,6 +19,9 @@ from kps.runtime.job import Job
 _numbers: weakref.WeakKeyDictionary[Job, Iterator[int]] = weakref.WeakKeyDictionary()
 
 
+_plain_forward = _BatchNorm.forward
+
+
 class SyncBatchNorm(_BatchNorm):
     """Takes the arguments of `torch.nn.BatchNorm1d`, and inputs of any of its kin."""
 
@@ -40,6 +43,8 @@ class SyncBatchNorm(_BatchNorm):
 @internals.not_compiled
 def joined(layer: Any, input: Tensor, group: Group | None = None) -> Tensor:
     """The output of a batch normalisation `layer` in training, on all workers' inputs together."""
+    if (step := session.current().own_step) and step.is_whole:
+        return _plain_forward(layer, input)
     layer._check_input_dim(input)
     values = input.movedim(1, -1).to(torch.promote_types(input.dtype, torch.float32))
     flat = values.reshape(-1, layer.num_features)

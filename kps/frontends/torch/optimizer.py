@@ -23,6 +23,7 @@ from kps.frontends.torch.flight import gradient_of, put_gradient
 from kps.frontends.torch.local import LocalLoop
 from kps.frontends.torch.reducer import Group
 from kps.frontends.torch.reports import Point
+from kps.frontends.torch.sharded import TorchShards
 from kps.frontends.torch.weight import known
 from kps.ops.torch import backend
 from kps.runtime import session
@@ -52,6 +53,8 @@ def distribute(
     """Wraps the optimizer in place. `choices` are those of `strategies.choose`."""
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"This takes a torch.optim.Optimizer, but got {optimizer!r}.")
+    if (earlier := distributor_of(optimizer)) and earlier.shards:
+        options = dataclasses.replace(options, shards_state=True)  # The other parts are gone.
     # A sum of sums would be wrong where gradients are sent twice, so the mean travels.
     strategy = strategies.choose(backend, dataclasses.replace(options, op=Op.MEAN), *choices)
     distributor = distributor_of(optimizer) or Distributor(optimizer, names)
@@ -86,6 +89,7 @@ class Distributor:
         self.group, self.number = Group(None), next(session.current().optimizer_numbers)
         self._local: LocalLoop | None = None
         self._listed: list[int] = []
+        self.shards: TorchShards | None = None
         plain_add, plain_zero_grad = optimizer.add_param_group, optimizer.zero_grad
 
         # A learning rate scheduler looks for a bound method, and for its own marks on that.
@@ -136,6 +140,9 @@ class Distributor:
         if self._local:
             self._local.land()
         self.strategy, self.options, self._local = strategy, options, None
+        if options.shards_state and not self.shards:
+            self.shards = TorchShards(self._optimizer, self._names)
+            group.shard()
         self._adopt()
         if isinstance(strategy, Local) and session.has_peers():
             self._local = LocalLoop(strategy, self._trained, self._compare)
@@ -178,6 +185,8 @@ class Distributor:
         for variable in variables:
             variable.name = self._names.get(id(variable.value), variable.name)
         self.group.adopt(variables)
+        if self.shards and session.has_peers():
+            self.shards.adopt()
         self.group.steps_to_check, self._listed = 0, self._identities()
 
     def _identities(self) -> list[int]:
@@ -195,6 +204,8 @@ class Distributor:
         guard.require_worker()
         arguments = [closure] if closure else []
         if not session.has_peers():
+            if self.shards and self.shards.is_divided:
+                self.shards.require_job()
             return self._plain_step(*arguments, **others)
         sharding.refuse_second_division()
         if not self.group.is_looped:
@@ -215,7 +226,10 @@ class Distributor:
 
     def _step_together(self, closure: Callable[[], Any] | None, others: dict[str, Any]) -> Any:
         optimizer, groups = self._optimizer, stepping.groups_of(self._optimizer)
-        if closure:
+        if self.shards:
+            step = internals.with_step_hooks(functools.partial(self._step_sharded, groups))
+            result = step(optimizer, *([closure] if closure else []), **others)
+        elif closure:
             self.group.land()
             result = self._plain_step(functools.partial(self._evaluate, closure, groups), **others)
         else:
@@ -225,6 +239,21 @@ class Distributor:
             result = None if is_void else self._step_those_landed(others)
         stepping.after_step(optimizer, groups)
         return result
+
+    def _step_sharded(self, groups: list[Group], closure: Callable[[], Any] | None = None) -> Any:
+        job, shards, loss = session.current(), self.shards, None
+        assert shards
+        if not shards.is_divided or self._identities()[len(shards.division.items) :]:
+            shards.adopt()
+        with self.group.keeping_own() as unsent, torch.enable_grad():
+            if closure:
+                loss = self._evaluate(closure, groups)
+            else:
+                stepping.before_step(self._optimizer, groups)
+        if not (job.own_step and job.engine.failure()):
+            with internals.as_plain_tensors(), torch.no_grad():
+                shards.update(unsent, self.options, job.own_step.count if job.own_step else None)
+        return loss
 
     def _evaluate(self, closure: Callable[[], Any], groups: list[Group]) -> Any:
         """Runs the closure, and averages its loss, since a line search decides by that."""
@@ -238,7 +267,7 @@ class Distributor:
             return None
         if step := session.current().own_step:  # Each worker's loss counts as its gradients do.
             own = torch.as_tensor(loss).detach()
-            total, count = push_pull([own * step.count, own.new_tensor(step.count)], op="sum")
+            total, count = push_pull([own * step.count, own.new_tensor(step.count)])
             return total / count
         name, group = self.strategy.options.name, self.strategy.options.group
         return push_pull(torch.as_tensor(loss).detach(), op=op, name=name, group=group)

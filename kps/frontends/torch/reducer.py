@@ -31,7 +31,7 @@ from kps.engine.library import Op
 from kps.errors import ConfigError, KpsError, MismatchError
 from kps.frontends.torch import internals, reports
 from kps.frontends.torch.flight import Flight, gradient_of, put_gradient
-from kps.frontends.torch.reports import DENSE, Decision, Point, Report
+from kps.frontends.torch.reports import DENSE, Decision, Own, Point, Report
 from kps.frontends.torch.watching import Use
 from kps.frontends.torch.weight import Weight, weight_of
 from kps.ops.torch import backend
@@ -63,6 +63,8 @@ class Group:
         overlaps_forward: Whether gradients may stay in flight after the backward pass.
         steps_to_check: How many more steps may pass before the weights are compared.
         is_looped: Whether a `kps.Loop` has the optimizer.
+        is_sharded: Whether `step` needs only some of the mean. A pass then sends nothing, unless
+            the script has read a gradient in the step before, as by clipping.
         before_pass: Called before a pass may exchange anything.
     """
 
@@ -77,6 +79,8 @@ class Group:
         self.before_pass: Callable[[], object] = lambda: None
         self.zero_grads, self.has_passed, self.sends, self.is_looped = 0, False, False, False
         self._passes_made, self._is_paused, self.steps_to_check = 0, False, 0
+        self.is_sharded = self.is_read = self._was_read = False
+        self.unsent: set[int] | None = None
         self._key: object = None
         self._reducer: Reducer | None = None
 
@@ -128,6 +132,20 @@ class Group:
         finally:
             self._is_paused = before
 
+    def shard(self) -> None:
+        self.is_sharded = True
+        for weight in self.weights:
+            weight.follow_assignments()
+
+    @contextlib.contextmanager
+    def keeping_own(self) -> Iterator[set[int]]:
+        """Surrounds the meeting in `step`. Yields the ids of the parameters left unsent."""
+        self.unsent = set()
+        try:
+            yield self.unsent
+        finally:
+            self.unsent = None
+
     def land(self) -> None:
         """Waits for all gradients that are on their way, and sends no others."""
         if self.flights and self.is_active:
@@ -143,6 +161,7 @@ class Group:
 
     def stepped(self) -> None:
         self._passes_made, self.zero_grads, self.has_passed = 0, 0, False
+        self._was_read, self.is_read = self.is_read, False
         for weight in self.weights:
             weight.resume()
 
@@ -160,6 +179,7 @@ class Group:
             self.reducer.conclude()
             self.prepare()
             self.sends = not self._is_paused and self._passes_made + 1 >= self.passes
+            self.sends &= self._was_read or not self.is_sharded
             self._awaited = [
                 {i for i in bucket.positions if self.weights[i].parameter.requires_grad}
                 for bucket in self.plan
@@ -181,6 +201,7 @@ class Group:
 
     def before_use(self, weight: Weight, use: Use) -> None:
         reducer, needs_mean = self.reducer, use in (Use.READS, Use.CHANGES)
+        self.is_read |= needs_mean and self.has_passed
         reducer.conclude()
         if not weight.is_reported or (needs_mean and weight.own and not self._is_paused):
             reducer.meet(Point.USE)
@@ -236,6 +257,19 @@ class Group:
                 self._start(number, positions, self.count if count is None else count)
                 self.mark_sent(number, is_late)
 
+    def keep_own(self, forms: dict[int, int], but: Sequence[int]) -> dict[int, int]:
+        """Leaves the dense gradients to the update, and returns the other `forms`."""
+        assert self.unsent is not None
+        kept = {i for i, form in forms.items() if form == DENSE}
+        kept -= {i for number in but for i in self.plan[number].positions}
+        for weight in (self.weights[i] for i in kept):
+            if weight.flight:
+                weight.flight.land()
+            _give_form(weight, DENSE)
+            weight.own = weight.own or Own.BACKWARD
+            self.unsent.add(id(weight.parameter))
+        return {i: form for i, form in forms.items() if i not in kept}
+
     def mark_sent(self, number: int, is_late: bool) -> None:
         weights = self.flights[number].weights.values()
         if any(weight.has_more for weight in weights):
@@ -290,7 +324,7 @@ class Reducer:
         self._open: collections.deque[_Meeting] = collections.deque()
         self._end: weakref.ref[object] | None = None  # Alive during a pass.
         self._reached: dict[Group, bool] = {}  # In that pass, and whether it added to a gradient.
-        self.has_met = False
+        self.has_met = self._attends = False
 
     def add(self, group: Group) -> None:
         group.number = self._added = self._added + 1
@@ -380,6 +414,9 @@ class Reducer:
         )
         self._open.append(_Meeting(exchange, own, point, groups, early))
         self.has_met = True
+        self._attends |= any(group.is_sharded for group in groups.values())
+        if self._attends:  # Another worker may be saving the optimizer.
+            session.current().attend()
         for number, group in groups.items():
             for bucket in early[number]:
                 group.mark_sent(bucket, is_late=False)
@@ -408,7 +445,11 @@ class Reducer:
         is_late = meeting.point == Point.STEP != decision.earliest
         count = float(first_with[meeting.report] not in decision.late) if decision.late else None
         for number, forms in decision.forms.items():
-            meeting.groups[number].send(forms, meeting.early[number], count, is_late)
+            group, early = meeting.groups[number], meeting.early[number]
+            is_last = decision.earliest == Point.STEP and not (decision.late or decision.has_more)
+            if group.unsent is not None and is_last:
+                forms = group.keep_own(forms, early)
+            group.send(forms, early, count, is_late)
         return decision
 
 

@@ -65,6 +65,11 @@ def _broadcast_optimizer(
     groups.checked(group).place_of(root)
     if session.current().alone:
         return
+    if (
+        shards := getattr(getattr(optimizer, "_kps", None), "shards", None)
+    ) and not shards.is_apart:
+        with shards.apart():  # The first step notices if the workers have loaded different states.
+            return _broadcast_optimizer(optimizer, root, name, group)
     is_root = session.rank() == root
     leaves, rebuild = backend.flatten(optimizer.state_dict() if is_root else None)
     held = [leaf for leaf in leaves if _is_tensor(leaf)]

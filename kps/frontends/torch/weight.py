@@ -94,12 +94,13 @@ class Weight:
         return self._is_set_aside
 
     def follow_assignments(self) -> None:
-        """Makes `parameter.grad = ...` tell this weight. Reading the attribute stays torch's."""
+        """Makes `parameter.grad = ...` tell this weight. Reading stays torch's, if it can."""
         kind = (
             torch.nn.Parameter if isinstance(self.parameter, torch.nn.Parameter) else torch.Tensor
         )
-        if kind.grad is not _GRAD:
-            kind.grad = _GRAD
+        wanted = _GRAD_IF_SHARDED if self.owner.is_sharded else _GRAD
+        if kind.grad not in (wanted, _GRAD_IF_SHARDED):
+            kind.grad = wanted
 
     def look(self) -> None:
         """Notices a change that no hook has told of, as through a tensor that shares its memory."""
@@ -268,4 +269,16 @@ def _assign(parameter: Tensor, gradient: Tensor) -> None:
             weight.assigned(gradient)
 
 
+@internals.not_compiled
+def _read(parameter: Tensor) -> Tensor:
+    """Where a pass leaves the gradients each worker's own, no read may go past the subclass."""
+    weight = known(parameter)
+    owner = weight.owner if weight and weight.is_active else None
+    if owner and owner.is_sharded and owner.has_passed and not internals.is_in_backward():
+        with internals.as_plain_tensors():
+            owner.before_use(weight, Use.READS)
+    return gradient_of(parameter)
+
+
 _GRAD = property(internals.GRAD.__get__, _assign, lambda parameter: _assign(parameter, None))
+_GRAD_IF_SHARDED = _GRAD.getter(_read)

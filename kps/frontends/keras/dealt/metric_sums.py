@@ -68,8 +68,7 @@ class MetricSums:
             return np.zeros(0)
         if not self._logs:
             self._find()
-        rows = [self._by_step(loss_log.additive(log.rows())) for log, _ in self._logs]
-        self._widths = [each.shape[1] for each in rows]
+        rows = [self._by_step(log, n) for (log, _), n in zip(self._logs, self._widths, strict=True)]
         self._start = _joined_up(self._base[id(variable)] for variable in self._added)
         summed = _joined_up(self._read_summed())
         gains = summed - self._start[len(self._start) - len(summed) :]
@@ -94,9 +93,11 @@ class MetricSums:
         self._assign(np.concatenate(values))
         self._calls = []
 
-    def _by_step(self, rows: Array) -> Array:
-        sums = np.zeros((len(self._calls), rows.shape[1]), rows.dtype)
-        np.add.at(sums, np.repeat(np.arange(len(sums)), self._calls), rows)
+    def _by_step(self, log: loss_log.LossLog, width: int) -> Array:
+        sums = np.zeros((len(self._calls), width))
+        if any(self._calls):
+            steps = np.repeat(np.arange(len(sums)), self._calls)
+            np.add.at(sums, steps, loss_log.additive(log.rows()))
         return sums
 
     def _find(self) -> None:
@@ -109,6 +110,7 @@ class MetricSums:
             (self._log, trackers[: 1 + terms]),
             *(each for each in beside if len(each[0].rows())),
         ]
+        self._widths = [loss_log.additive(log.rows()).shape[1] for log, _ in self._logs]
         logged = [compiled, *(tracker for _, own in self._logs for tracker in own)]
         for metric in sync.without(merge_rules.metrics_of(model), logged):
             variables = merge_rules.variables_of(metric)
