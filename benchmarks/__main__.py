@@ -19,6 +19,7 @@ from benchmarks import (
     race,
     report,
     scattering,
+    sharded_state,
     slow_links,
     small,
     tables,
@@ -51,6 +52,8 @@ CASES = {
         frameworks.drift,
         torch_users.process_group,
         torch_users.loop_pace,
+        sharded_state.sharded_memory,
+        sharded_state.sharded_network,
         training.overlap,
         training.overhead,
         training.weighing,
@@ -79,7 +82,7 @@ CASES = {
     )
 }
 ON_LOOPBACK = {"codecs", "detection", "regrouping", "pace", "chaos", "loop_pace"}
-ON_LOOPBACK |= {"one_line_cost", "unequal_workers", "long_resume", "same_model"}
+ON_LOOPBACK |= {"one_line_cost", "unequal_workers", "long_resume", "same_model", "sharded_memory"}
 
 
 def main() -> None:

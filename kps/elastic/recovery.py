@@ -137,6 +137,7 @@ class Recovery:
             state.load({} if self.started else light | (final or {}))
             for shards in () if self.started else self._replica.sharded().values():
                 shards.forget()
+                self._replica.retrace()
         else:
             light = state.only("callbacks").save()
             final = final or state.only(Kind.TRAINED, "layout").save()

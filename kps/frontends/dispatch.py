@@ -38,7 +38,7 @@ def DistributedOptimizer(
         optimizer: Any Keras optimizer or the name of one, a `torch.optim.Optimizer`, or an Optax
             transformation. It may have state.
         shard_state: Whether each worker keeps and updates only a part of the optimizer's state.
-            The result is the same, and takes less memory.
+            The result is the same, and takes less memory. It calls `kps.init()`.
         compression: One of `kps.compression`, for gradients that travel between hosts.
         mode: With `"async"`, a worker applies its own gradients, pushes the change of its weights
             and pulls the servers' weights, without waiting for the others. With `"local"`, each
@@ -60,6 +60,8 @@ def DistributedOptimizer(
         For Optax, a new transformation with the same state.
     """
     options = options_for(name, compression, shard_state)
+    if shard_state:
+        session.init()  # The state must be divided before it is made.
     is_optax = all(callable(getattr(optimizer, each, None)) for each in ("init", "update"))
     home = "jax" if is_optax else "torch" if _is_torch(optimizer) else "keras"
     front = _module(f"{home}.optimizer")

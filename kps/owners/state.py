@@ -91,11 +91,11 @@ class Shards(abc.ABC):
 
     @abc.abstractmethod
     def read(self, slot: Slot) -> Array:
-        """Returns this worker's bytes of it, which may be the state's own memory."""
+        """Returns this worker's bytes of it, which `take` leaves alone."""
 
     @abc.abstractmethod
     def take(self, slots: Sequence[Slot], source: Source) -> None:
-        """Replaces the state by what `division` gives this worker. It overwrites no old array.
+        """Replaces the state by what `division` gives this worker.
 
         Any other slot gets its first value.
         """

@@ -206,7 +206,7 @@ class FitProtocol:
         """Makes the steps of one call, as `Trainer.run` does.
 
         Returns:
-            None if a dealt batch was given up, because another worker has stopped before it.
+            None if a batch that needs all workers was given up, because another has stopped.
             Or if this worker has no batch after all, because the workers have changed.
         """
         self._trainer.refresh()
@@ -214,7 +214,10 @@ class FitProtocol:
             logs = self._step(batches)
         except _ShardsMoved:
             return None
-        if self._trainer.deal and self._job.counters().cancelled > self._cancelled:
+        is_cancelled = self._job.counters().cancelled > self._cancelled
+        if is_cancelled and (self._trainer.deal or self._is_sharded):
+            return None
+        if logs is None and self._owners.have_ended:
             return None
         return self._trainer.results() if logs is None else logs
 
@@ -252,9 +255,9 @@ class FitProtocol:
         saves = any(several or (seen + self._batches) % every == 0 for every, seen in self._saves)
         # A worker whose data has ended inside this call answers at the next meeting of the owners.
         is_whole = made == trainer.steps_per_call or not self._owners.meet_before(self._batches)
-        self._may_have_saved = saves and is_whole and self._is_sharded
         if self._owners.have_ended:
             return logs
+        self._may_have_saved = saves and is_whole and self._is_sharded
         if preemption and (preemption.halting if self._log else preemption.request().leaves):
             self.replica.stop = True
             return logs
@@ -299,6 +302,8 @@ class FitProtocol:
         def finish() -> tuple[list[Trained], Logs | None]:
             if shards and shards.is_stale and not self.replica.stop:
                 raise _ShardsMoved
+            if self._owners.have_ended:
+                self._job.attend()
             self._settle_mode(stops=self.replica.stop and not self._job.is_junior)
             self._summary.pause()
             counters = self._job.counters()

@@ -32,7 +32,7 @@ def torch_model(name):
     return nn.Sequential(*layers).double()
 
 
-def torch_steps(model, optimizer, ranks, steps=range(4)):
+def torch_steps(model, optimizer, ranks, steps=(0, 1, 2, 3)):
     for step in steps:
         optimizer.zero_grad()
         for rank in ranks:

@@ -11,6 +11,7 @@ import kps
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 X, Y = data(37)
+X[17, 0] = 0
 QUICK = {} if BACKEND == "jax" else {"run_eagerly": True}
 STOCK = [
     name
@@ -20,10 +21,9 @@ STOCK = [
 ]
 
 
-def trained(make, execution=QUICK, prepare=lambda model: None, **first):
+def trained(make, execution=QUICK, prepare=lambda model: model, **first):
     """One kernel is most of the model, so it is cut. The last batch has one row."""
-    model = mlp(0, layers.Dense(3, "tanh"), width=16, **first)
-    prepare(model)
+    model = prepare(mlp(0, layers.Dense(3, "tanh"), width=16, **first))
     model.compile(make(), "mse", **execution)
     if BACKEND == "tensorflow":  # ScheduleFreeAdamW needs that.
         model.optimizer.build(model.trainable_weights)
@@ -44,9 +44,18 @@ def test_every_stock_optimizer(pool):
 
 
 def scaled():
-    # The first steps overflow.
     inner = optimizers.Adam(0.01, global_clipnorm=0.2)
-    return optimizers.LossScaleOptimizer(inner, 3e38, dynamic_growth_steps=3)
+    return optimizers.LossScaleOptimizer(inner, 1024.0, dynamic_growth_steps=3)
+
+
+class Overflows(layers.Layer):
+    """In the batch with a zero, only the gradient of its one weight is not finite."""
+
+    def build(self, _):
+        self.factor = self.add_weight(shape=(1,), initializer="ones")
+
+    def call(self, x):
+        return x + 0.01 * keras.ops.sqrt(self.factor * keras.ops.square(x[:, :1]))
 
 
 def several():
@@ -64,6 +73,7 @@ def decayed():
 def with_lora(model):
     model.layers[0].enable_lora(2)
     model.layers[1].trainable = False
+    return model
 
 
 CASES = {
@@ -77,7 +87,9 @@ CASES = {
     "accumulation": lambda mode: trained(
         lambda: optimizers.RMSprop(0.01, gradient_accumulation_steps=3, clipnorm=0.1), mode
     ),
-    "loss scaling": lambda mode: trained(scaled, mode),
+    "loss scaling": lambda mode: trained(
+        scaled, mode, lambda model: keras.Sequential([keras.Input((6,)), Overflows(), model])
+    ),
     "LoRA": lambda mode: trained(lambda: optimizers.Adam(0.01), mode, with_lora),
     "constraint": lambda mode: trained(lambda: "adam", mode, kernel_constraint="unit_norm"),
 }
@@ -126,7 +138,7 @@ def test_workers_with_no_more_batches_stand_in(pool, tmp_path, stops):
             kps.DistributedOptimizer(optimizer, shard_state=True)
         model.compile(optimizer, "mse", **QUICK)
 
-        def change(batch, _):
+        def change(batch, logs):
             optimizer.learning_rate = 0.1 / (1 + batch)
             model.stop_training = stops and batch == 3 and side.rank == (2 if together else 0)
 
@@ -149,8 +161,7 @@ def test_workers_with_no_more_batches_stand_in(pool, tmp_path, stops):
         (model := mlp(1, width=16)).compile("adam", "mse")
         model.optimizer.build(model.trainable_weights)
         model.load_weights(tmp_path / f"{together}.weights.h5")
-        saved.append({v.path.partition("_")[2]: v.numpy() for v in model.optimizer.variables[:1]})
-        saved[-1] |= {i: v.numpy() for i, v in enumerate(model.optimizer.variables)}
+        saved.append({i: v.numpy() for i, v in enumerate(model.optimizer.variables)})
     parts.assert_like(saved[:1], saved[1])
 
 

@@ -51,14 +51,14 @@ class Value:
     Attributes:
         home: The place of its parameter, or None if every worker can compute it.
         round: How many publications must come before it.
-        reduction: Only where it reduces all values of a parameter: how parts of it combine.
+        reduction: Only where it reduces all values of a parameter: the name of that step.
     """
 
     aval: Any
     constant: Any = None
     home: int | None = None
     round: int = 0
-    reduction: Op | None = None
+    reduction: str = ""
 
 
 @dataclasses.dataclass(eq=False)
@@ -112,7 +112,7 @@ class Program:
                 step.round = max(step.round, each.round + bool(is_foreign))
                 if is_foreign:
                     self._published[each] = None
-            reduction = self._note_kind(step, shapes[step.home]) if step.home is not None else None
+            reduction = self._note_kind(step, shapes[step.home]) if step.home is not None else ""
             for each in step.outputs:
                 each.home, each.round, each.reduction = step.home, step.round, reduction
 
@@ -129,23 +129,26 @@ class Program:
         leaving = (v for v, home in pairs if v.home is not None and (v.home != home or v.reduction))
         published, shared = self._published | dict.fromkeys(leaving), dict[Value, Tensor]()
 
-        def read(value: Value, home: int | None, is_cut: bool) -> Tensor:
+        def read(value: Value, home: int | None, shape: tuple[int, ...]) -> Tensor:
             if value.home is not None and value.home == home and not value.reduction:
                 return own[value]
             found = own.get(value, value.constant) if value.home is None else shared[value]
-            if home is None or not is_cut or not np.ndim(found):
+            if home is None or not division.is_cut(home) or not np.ndim(found):
                 return found
-            return exchanges.piece_of(home, jnp.broadcast_to(found, division.items[home].shape))
+            return exchanges.piece_of(home, jnp.broadcast_to(found, shape))
 
         for number in range(1 + max((v.round for v in [*self._steps, *published]), default=0)):
             for step in (step for step in self._steps if step.round == number):
                 if (home := step.home) is not None and not division.count(home):
                     continue
                 is_cut = home is not None and division.is_cut(home)
-                given = [read(each, home, is_cut) for each in step.inputs]
+                shape = step.outputs[0].aval.shape if is_cut else ()
+                given = [read(each, home, shape) for each in step.inputs]
                 if home is not None and is_cut and step.outputs[0].reduction:
                     given = [exchanges.owned_part(home, given[0])]
                     results = [getattr(lax, step.name)(given[0], (0,))]
+                elif is_cut and step.name == "reshape":  # A piece is flat anyway.
+                    results = given
                 else:
                     results = list(step.run(*given))
                 own.update(zip(step.outputs, results, strict=True))
@@ -153,19 +156,19 @@ class Program:
         return [
             jnp.zeros(0, value.aval.dtype)
             if home is not None and not division.count(home)
-            else read(value, home, home is not None and division.is_cut(home))
+            else read(value, home, value.aval.shape)
             for value, home in pairs
         ]
 
-    def _note_kind(self, step: _Step, shape: tuple[int, ...]) -> Op | None:
+    def _note_kind(self, step: _Step, shape: tuple[int, ...]) -> str:
+        """Returns the step's name if it is a `Value.reduction`."""
         assert step.home is not None
-        result = step.outputs[0].aval if step.outputs else None
-        is_total = step.name in _REDUCTIONS and result and not result.shape
-        if is_total and step.inputs[0].aval.shape == shape:
-            return _REDUCTIONS[step.name]
-        if not (step.name in _ELEMENTWISE and result and result.shape == shape):
+        first, result, size = step.inputs[0].aval, step.outputs[0].aval, math.prod(shape)
+        if step.name in _REDUCTIONS and not result.shape and first.size == size:
+            return step.name
+        if step.name not in (*_ELEMENTWISE, "reshape") or result.size != size:
             self.uncuttable.add(step.home)
-        return None
+        return ""
 
     def _inline(self, closed: Any, given: Sequence[Value]) -> list[Value]:
         jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
@@ -186,6 +189,7 @@ class Program:
                 for output, *choices in zip(outputs, *branches, strict=True):
                     self._steps.append(_Step("select_n", _select, [inputs[0], *choices], [output]))
             else:
+                name = "transpose" if name == "reshape" and params["dimensions"] else name
                 run = functools.partial(_bind, equation)
                 self._steps.append(
                     _Step("effect" if equation.effects else name, run, inputs, outputs)
@@ -211,7 +215,7 @@ def _publish(
     for value in values:
         is_float = jnp.issubdtype(value.aval.dtype, jnp.floating)
         dtype = jnp.promote_types(value.aval.dtype, "float32") if is_float else np.dtype("int32")
-        kinds[value.reduction or Op.SUM, dtype].append(value)
+        kinds[_REDUCTIONS.get(value.reduction, Op.SUM), dtype].append(value)
     for (op, dtype), alike in kinds.items():
         limits = (-math.inf, math.inf) if dtype.kind == "f" else (-(2**31), 2**31 - 1)
         nothing = {Op.SUM: 0, Op.MAX: limits[0], Op.MIN: limits[1]}[op]

@@ -183,7 +183,9 @@ def adapter_for(**arguments: Any) -> Any:
 
 
 def resize(variable: Any, value: Any) -> None:
-    """Gives a variable new memory, of any shape."""
+    """Assigns a value of any shape. With another shape, traces no longer see the variable."""
+    if tuple(variable.shape) == tuple(value.shape):
+        return variable.assign(value)  # type: ignore[no-any-return]
     held_shape.set(variable, tuple(value.shape))
     initialize(variable)(keras.ops.convert_to_tensor(value, variable.dtype))
 

@@ -137,11 +137,11 @@ def build(model: Any, step: Any, optimizers: list[Any], batch: Any) -> None:
             for optimizer in optimizers if model.run_eagerly else ():
                 stack.enter_context(hooks.around(optimizer, "build", _at_once))
             tf.function(rehearse, autograph=False).get_concrete_function(batch)
-    except Exception:
+    except Exception as error:
         # Code that is meant to run eagerly may not be traceable. A forward pass has to do.
-        if not model.run_eagerly:
+        if not model.run_eagerly or isinstance(error, ConfigError):
             raise
-        x = keras.utils.unpack_x_y_sample_weight(batch)[0]
+        x = keras.utils.unpack_x_y_sample_weight(getattr(batch, "batch", batch))[0]
         model(tf.nest.map_structure(_example, x), training=False)
 
 

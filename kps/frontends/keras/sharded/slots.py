@@ -22,7 +22,7 @@ from kps.frontends.keras import internals
 from kps.frontends.keras.backends import native
 from kps.frontends.keras.tables import updates
 from kps.owners import asking
-from kps.owners.division import Item
+from kps.owners.division import Division, Item
 from kps.owners.state import Shards, Slot, Source, bytes_of, cut_from, registry
 from kps.runtime import session
 
@@ -80,6 +80,7 @@ class KerasShards(Shards):
         self.followers: dict[int, list[Any]] = {}
         self.pieces: dict[int, Any] = {}
         self.blanks: dict[str, Any] = {}
+        self._pieces_of: Division | None = None
         vars(optimizer)["build"] = functools.partial(self._build, optimizer.build)
         asking.enrol()
         self.divide_if_built()
@@ -93,7 +94,7 @@ class KerasShards(Shards):
         return list(self._variables)
 
     def read(self, slot: Slot) -> Array:
-        return bytes_of(keras.ops.convert_to_numpy(self._variables[slot]))
+        return bytes_of(np.array(keras.ops.convert_to_numpy(self._variables[slot])))
 
     def take(self, slots: Sequence[Slot], source: Source) -> None:
         division, given = self.division, set(slots)
@@ -103,6 +104,9 @@ class KerasShards(Shards):
                     self.put(slot, source(slot, slot.bytes_held(division, division.rank)))
                 else:
                     internals.resize(variable, self.first_value(slot, slot.own_shape(division)))
+            if division is self._pieces_of:  # Traces may still be in use.
+                return
+            self._pieces_of = division
             cut = [i for i in range(len(self.weights)) if division.is_cut(i) and division.count(i)]
             self.pieces = {i: native.piece(self.weights[i], division.count(i)) for i in cut}
             self.blanks = {w.dtype: w for w in self.weights}

@@ -1,0 +1,126 @@
+"""The cases for `shard_state`: memory beside ZeRO and FSDP2, time, and a GPT-2 under a cap."""
+
+import contextlib
+import json
+import os
+import socket
+import statistics
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from benchmarks.crew import JAX_AND_TORCH_PYTHON, PATIENCE, ROOT
+from benchmarks.report import Table
+from benchmarks.testbed import Testbed
+
+# Each way's title, and Keras's back end for it.
+WAYS = {
+    "TensorFlow": ("Keras on TensorFlow", "tensorflow"),
+    "XLA": ("Keras on TensorFlow, in XLA", "tensorflow"),
+    "JAX": ("Keras on JAX", "jax"),
+    "torch": ("Keras on torch", "torch"),
+    "plain": ("torch.optim", "torch"),
+    "Optax": ("Optax", "jax"),
+}
+PEERS = {"ZeRO": "ZeroRedundancyOptimizer on Gloo", "FSDP2": "FSDP2 on Gloo"}
+WIDTH, NARROW = 1024, 256  # 75 and 4.7 million parameters.
+
+
+def sharded_memory(names: Sequence[str]) -> list[Table]:
+    header = ["", "4 workers", "with shard_state", "8 workers", "step, ms", "with shard_state"]
+    table = Table("One host: the fullest worker's peak in bytes a parameter, and a step", header)
+    for way, (title, _) in WAYS.items():
+        plain, sharded, more = (measure(way, *each) for each in ((4, False), (4, True), (8, True)))
+        peaks = (f"{each['peak']:.1f}" for each in (plain, sharded, more))
+        table.add(title, *peaks, *(f"{each['seconds'] * 1e3:.0f}" for each in (plain, sharded)))
+        print(table.rows[-1], file=sys.stderr)
+    for way, title in PEERS.items():
+        few, more = (measure(way, workers, True) for workers in (4, 8))
+        table.add(
+            title,
+            "",
+            f"{few['peak']:.1f}",
+            f"{more['peak']:.1f}",
+            "",
+            f"{few['seconds'] * 1e3:.0f}",
+        )
+    return [table]
+
+
+def sharded_network(names: Sequence[str]) -> list[Table]:
+    header = ["", "step, ms", "with shard_state", "bytes a parameter sent", "with shard_state"]
+    table = Table("4 hosts, 400 Mbit/s", header)
+    with Testbed(4) as bed:
+        bed.shape(400)
+        for way in ("TensorFlow", "JAX", "plain"):
+            both = [measure(way, 4, shard_state, bed) for shard_state in (False, True)]
+            times = (f"{each['seconds'] * 1e3:.0f}" for each in both)
+            table.add(WAYS[way][0], *times, *(f"{each['sent']:.2f}" for each in both))
+        for way, title in PEERS.items():
+            table.add(title, "", f"{measure(way, 4, True, bed)['seconds'] * 1e3:.0f}", "", "")
+    return [table]
+
+
+def measure(
+    way: str, workers: int, shard_state: bool, bed: Testbed | None = None
+) -> dict[str, float]:
+    backend = WAYS.get(way, ("", "torch"))[1]
+    command = [
+        "benchmarks.sharded_worker",
+        json.dumps([way, NARROW if bed else WIDTH, shard_state]),
+    ]
+    with contextlib.ExitStack() as stack:
+        tasks = start(stack, backend, command, workers, bed)
+        results = [json.loads(said(task)[-1]) for task in tasks]
+    by_name = {name: [each[name] for each in results] for name in results[0]}
+    return {"peak": max(by_name.pop("peak"))} | {n: statistics.mean(v) for n, v in by_name.items()}
+
+
+def start(
+    stack: contextlib.ExitStack,
+    backend: str,
+    command: list[str],
+    workers: int,
+    bed: Testbed | None = None,
+    **more: str,
+) -> list[Any]:
+    python = sys.executable if backend == "tensorflow" else JAX_AND_TORCH_PYTHON
+    with contextlib.ExitStack() as held:
+        sockets = [
+            held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(workers)
+        ]
+        places = [
+            (bed.ip(i) if bed else "127.0.0.1", s.getsockname()[1]) for i, s in enumerate(sockets)
+        ]
+    cluster, tasks = {"worker": [f"{ip}:{port}" for ip, port in places]}, []
+    for rank in range(workers):
+        env = {"KERAS_BACKEND": backend, "PYTHONPATH": ROOT, "OMP_NUM_THREADS": 1, **more}
+        if any(peer in command[1] for peer in PEERS):
+            env |= {
+                "RANK": rank,
+                "WORLD_SIZE": workers,
+                "GLOO_SOCKET_IFNAME": "eth0" if bed else "lo",
+            }
+            env |= {"MASTER_ADDR": places[0][0], "MASTER_PORT": places[0][1]}
+        else:
+            task = {"type": "worker", "index": rank}
+            env |= {"TF_CONFIG": json.dumps({"cluster": cluster, "task": task})}
+        process = subprocess.Popen(
+            [*(bed.on(rank) if bed else ()), python, "-m", *command],
+            env=os.environ | {name: str(value) for name, value in env.items()},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        stack.callback(process.wait)
+        stack.callback(process.kill)
+        tasks.append(process)
+    return tasks
+
+
+def said(task: Any) -> list[str]:
+    output = task.communicate(timeout=2 * PATIENCE)[0]
+    if task.returncode:
+        raise RuntimeError(f"A worker has ended with status {task.returncode}:\n{output[-3000:]}")
+    return [line[1:] for line in output.splitlines() if line.startswith("@")]
