@@ -47,6 +47,7 @@ nav:
       - saving.md
       - tuning.md
       - fine-tuning.md
+      - large-models.md
       - tables.md
       - movielens.md
       - backends.md
@@ -73,6 +74,7 @@ nav:
       - performance.md
       - figures-training.md
       - figures-pytorch.md
+      - figures-large-models.md
       - figures-tables.md
       - figures-slow-links.md
       - figures-reliability.md

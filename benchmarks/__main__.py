@@ -54,6 +54,7 @@ CASES = {
         torch_users.loop_pace,
         sharded_state.sharded_memory,
         sharded_state.sharded_network,
+        sharded_state.gpt2_under_a_cap,
         training.overlap,
         training.overhead,
         training.weighing,
@@ -83,6 +84,7 @@ CASES = {
 }
 ON_LOOPBACK = {"codecs", "detection", "regrouping", "pace", "chaos", "loop_pace"}
 ON_LOOPBACK |= {"one_line_cost", "unequal_workers", "long_resume", "same_model", "sharded_memory"}
+ON_LOOPBACK |= {"gpt2_under_a_cap"}
 
 
 def main() -> None:

@@ -1,17 +1,22 @@
 """The cases for `shard_state`: memory beside ZeRO and FSDP2, time, and a GPT-2 under a cap."""
 
 import contextlib
+import functools
 import json
 import os
+import signal
 import socket
 import statistics
 import subprocess
 import sys
 from collections.abc import Sequence
+from operator import sub
 from typing import Any
 
+from benchmarks.chaos import Run
 from benchmarks.crew import JAX_AND_TORCH_PYTHON, PATIENCE, ROOT
 from benchmarks.report import Table
+from benchmarks.sharded_worker import resident
 from benchmarks.testbed import Testbed
 
 # Each way's title, and Keras's back end for it.
@@ -25,6 +30,7 @@ WAYS = {
 }
 PEERS = {"ZeRO": "ZeroRedundancyOptimizer on Gloo", "FSDP2": "FSDP2 on Gloo"}
 WIDTH, NARROW = 1024, 256  # 75 and 4.7 million parameters.
+CAP, GPT2_STEPS = 9 << 29, 20
 
 
 def sharded_memory(names: Sequence[str]) -> list[Table]:
@@ -60,6 +66,45 @@ def sharded_network(names: Sequence[str]) -> list[Table]:
         for way, title in PEERS.items():
             table.add(title, "", f"{measure(way, 4, True, bed)['seconds'] * 1e3:.0f}", "", "")
     return [table]
+
+
+def gpt2_under_a_cap(names: Sequence[str]) -> list[Table]:
+    """One of the 4 workers is killed after step 5, and the others go on."""
+    header = ["", "peak, GiB", "steps", "last loss", "largest difference from one process's loss"]
+    table = Table(f"GPT-2's shape under a cap of {CAP / 2**30:.1f} GiB for each worker", header)
+    right, _ = _gpt2("alone", "-n", 1)
+    table.add("One process", "", str(len(right)), f"{right[-1]:.4f}", "")
+    for way, title in (("whole", "4 workers"), ("sharded", "4 workers with shard_state")):
+        losses, peak = _gpt2(way, "-n", 4, "--min-workers", 3, "--max-restarts", 0)
+        found = (
+            [f"{losses[-1]:.4f}", f"{max(map(abs, map(sub, losses, right))):.1e}"]
+            if losses
+            else ["", ""]
+        )
+        table.add(
+            title, "over the cap" if peak > CAP else f"{peak / 2**30:.2f}", str(len(losses)), *found
+        )
+    return [table]
+
+
+def _gpt2(way: str, *options: object) -> tuple[list[float], int]:
+    """Returns each step's loss and the greatest peak. The job is ended once that passes the cap."""
+    command, peaks = (sys.executable, "-m", "benchmarks.gpt2_worker", way, GPT2_STEPS), [0]
+    with contextlib.closing(Run(*options, *command)) as job:
+
+        def is_over(steps: int) -> bool:
+            for pid in list(job.pids.values()):
+                with contextlib.suppress(OSError, AssertionError):  # It has just ended.
+                    peaks.append(max(peaks.pop(), resident("VmHWM", pid)))
+            return len(job.begun) >= steps or (peaks[0] > CAP and way != "alone")
+
+        for steps in range(1, GPT2_STEPS + 1):
+            job.until(functools.partial(is_over, steps), f"step {steps}")
+            if steps == 5 and len(job.pids) > 1 and peaks[0] <= CAP:
+                job.hit("worker 1", signal.SIGKILL)
+    means = [job.begun[step][1] for step in sorted(job.begun)]  # Keras logs the epoch's mean.
+    sums = [0, *(count * mean for count, mean in enumerate(means, 1))]
+    return list(map(sub, sums[1:], sums)), peaks[0]
 
 
 def measure(

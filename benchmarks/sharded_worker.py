@@ -29,22 +29,17 @@ def tokens(width: int) -> Any:
 def keras_step(width: int, way: str, shard_state: bool) -> Step:
     import keras
 
-    table = keras.layers.Embedding(24 * width, width)
-    states = table(given := keras.Input((4,), dtype="int32"))
+    states = keras.layers.Embedding(24 * width, width)(given := keras.Input((4,), dtype="int32"))
     for _ in range(BLOCKS):
         states += keras.layers.Dense(width)(keras.layers.Dense(4 * width, "relu")(states))
-
-    def scores(states: Any) -> Any:
-        return keras.ops.einsum("btw,vw->btv", states, table.embeddings)
-
-    model = keras.Model(given, keras.layers.Lambda(scores, (4, 24 * width))(states))
+    model = keras.Model(given, states)
     kps.broadcast_variables(model.weights)
     model.compile(
         kps.DistributedOptimizer(keras.optimizers.Adam(), shard_state=shard_state),
         keras.losses.SparseCategoricalCrossentropy(from_logits=True),
         jit_compile=way in ("XLA", "JAX"),
     )
-    return lambda: model.train_on_batch(tokens(width), tokens(width))
+    return lambda: model.train_on_batch(tokens(width), tokens(width) % 8)
 
 
 def torch_step(width: int, way: str, shard_state: bool) -> Step:
@@ -64,7 +59,7 @@ def torch_step(width: int, way: str, shard_state: bool) -> Step:
             states = self.table(given)
             for block in self.blocks:
                 states = states + block(states)
-            return states @ self.table.weight.T
+            return states
 
     torch.manual_seed(0)
     model: Any = Model()
@@ -85,7 +80,7 @@ def torch_step(width: int, way: str, shard_state: bool) -> Step:
 
     def step() -> None:
         optimizer.zero_grad()
-        nn.functional.cross_entropy(model(given).flatten(0, 1), given.flatten()).backward()
+        nn.functional.cross_entropy(model(given).flatten(0, 1), given.flatten() % 8).backward()
         optimizer.step()
 
     return step
@@ -106,7 +101,7 @@ def optax_step(width: int, way: str, shard_state: bool) -> Step:
         states = params[0][given]
         for first, second in zip(params[1::2], params[2::2], strict=True):
             states += jax.nn.relu(states @ first) @ second
-        return optax.softmax_cross_entropy_with_integer_labels(states @ params[0].T, given).mean()
+        return optax.softmax_cross_entropy_with_integer_labels(states, given % 8).mean()
 
     def update(params: Any, state: Any) -> Any:
         changes, state = optimizer.update(jax.grad(loss)(params), state, params)
@@ -120,8 +115,8 @@ def optax_step(width: int, way: str, shard_state: bool) -> Step:
     return step
 
 
-def resident(field: str) -> int:
-    found = re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())
+def resident(field: str, pid: int | str = "self") -> int:
+    found = re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
     assert found
     return int(found[1]) << 10
 

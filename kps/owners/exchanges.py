@@ -1,7 +1,8 @@
 """The two halves of a sharded update: gradients go to their owners, and weights come back."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from kps.collectives import buckets, gradients
 from kps.collectives.backend import Backend
@@ -13,7 +14,12 @@ from kps.owners.division import Division, Range
 from kps.owners.state import Shards
 
 Tensors = dict[int, Tensor]  # By the place of their variable.
-_MOST_BUCKETS = 4  # In XLA each waits for the last, and a large one keeps more links busy.
+_MOST_BUCKETS = 8  # In XLA each waits for the last, and a large one keeps more links busy.
+
+
+class Bucket(NamedTuple):
+    places: list[int]
+    request: Request
 
 
 class Exchanges:
@@ -31,72 +37,81 @@ class Exchanges:
         self._whose = f"for the owners {self.division.members}{loaded}"
 
     def to_owners(
-        self, given: Tensors, options: Options, count: Tensor, before: Sequence[Request] = ()
+        self,
+        given: Tensors,
+        options: Options,
+        count: Tensor,
+        before: Sequence[Request] = (),
     ) -> tuple[Tensors, Tensor]:
         """Returns this worker's pieces of the mean, and whether they have all arrived.
 
         Args:
             before: Small requests that are to travel meanwhile.
         """
-        backend, requests, places = self._backend, [], list(given)
-        chosen = [self._variables[i] for i in places]
+        found = self.sums(given, options, count)
+        tensors, done = self._backend.run([*before, *(bucket.request for bucket in found)])
+        pairs = zip(found, tensors[len(before) :], strict=True)
+        return {i: x for pair in pairs for i, x in self.means(*pair, options).items()}, done
+
+    def sums(self, given: Tensors, options: Options, count: Tensor) -> list[Bucket]:
+        """With `options.in_place`, a piece of the mean overwrites the gradient where it can."""
+        backend, places, found = self._backend, list(given), []
+        plan = gradients.plan(backend, [self._variables[i] for i in places], options, _MOST_BUCKETS)
         # Those that have no owner come first, as the back ends need.
-        plan = gradients.plan(backend, chosen, options, _MOST_BUCKETS)
-        plan.sort(key=lambda bucket: bucket.op != Op.MAX)
-        groups = [[places[n] for n in bucket.positions] for bucket in plan]
-        for (title, op, dtype, *_), own in zip(plan, groups, strict=True):
+        for title, op, dtype, _, positions in sorted(plan, key=lambda each: each.op != Op.MAX):
+            own = [places[n] for n in positions]
             tensors = [backend.cast(given[i], dtype, like=self._variables[i]) for i in own]
-            requests.append(
-                Request(
-                    op,
-                    tensors,
-                    f"{title} {self._whose}",
-                    OWNERS,
-                    labels=[f"the gradient of {label_of(self._variables[i])}" for i in own],
-                    count=count if op == Op.MEAN else None,
-                    owned=None if op == Op.MAX else self._owned(own, tensors),
-                )
+            in_place = options.in_place and op != Op.MAX
+            request = Request(
+                op,
+                tensors,
+                f"{title} {self._whose}",
+                OWNERS,
+                labels=[f"the gradient of {label_of(self._variables[i])}" for i in own],
+                count=count if op == Op.MEAN else None,
+                owned=None if op == Op.MAX else self._owned(own, tensors),
+                outputs=list(map(self.piece_of, own, tensors)) if in_place else (),
             )
-        results, pieces = backend.run([*before, *requests]), {}
-        for request, own, means in zip(
-            requests, groups, results.tensors[len(before) :], strict=True
-        ):
-            for i, mean in zip(own, means, strict=True):
-                if request.owned:
-                    mean = self.shaped(i, mean)
-                pieces[i] = backend.cast(mean, backend.spec(self._variables[i]).dtype)
-        factors = gradients.scaled(backend, list(pieces.values()), options.scale)
-        return dict(zip(pieces, factors, strict=True)), results.done
+            found.append(Bucket(own, request))
+        return found
+
+    def means(self, bucket: Bucket, results: list[Tensor], options: Options) -> Tensors:
+        backend, found = self._backend, []
+        for i, mean in zip(bucket.places, results, strict=True):
+            if self.division.count(i) and not self.division.is_cut(i):
+                mean = backend.algebra.reshape(mean, self.division.items[i].shape)
+            found.append(backend.cast(mean, backend.spec(self._variables[i]).dtype))
+        return dict(
+            zip(bucket.places, gradients.scaled(backend, found, options.scale), strict=True)
+        )
 
     def from_owners(
-        self, pieces: Tensors, outputs: Mapping[int, Tensor] | None = None
-    ) -> tuple[Tensors, Tensor]:
-        """Returns the whole tensors, of which each worker has given its pieces.
+        self, pieces: Tensors, outputs: Tensors | None = None
+    ) -> Iterator[tuple[Tensors, Tensor]]:
+        """Yields the whole tensors, of which each worker has given its pieces, and `done`.
 
         Args:
-            outputs: As in `Request`.
+            outputs: As in `Request`. Without them, only one bucket takes memory at a time.
         """
         backend, places = self._backend, [i for i in pieces if self.division.spans[i]]
         chosen = [self._variables[i] for i in places]
         found = buckets.buckets(backend, chosen, lambda _: None, _MOST_BUCKETS)
         groups = [[places[n] for n in positions] for _, positions in reversed(found)]
-        requests = [
-            Request(
-                Op.BROADCAST,
-                [pieces[i] for i in own],
-                f"weights {number}/{len(groups)} {self._whose}",
-                OWNERS,
-                labels=[label_of(self._variables[i]) for i in own],
-                owned=self._owned(own, [pieces[i] for i in own]),
-                outputs=[outputs[i] for i in own] if outputs else (),
-            )
-            for number, own in enumerate(groups, 1)
-        ]
-        if not requests:
-            return {}, True
-        results = backend.run(requests)
-        pairs = (zip(*each, strict=True) for each in zip(groups, results.tensors, strict=True))
-        return {i: whole for pair in pairs for i, whole in pair}, results.done
+        for some in [groups] if outputs and groups else [[each] for each in groups]:
+            tensors, done = backend.run([self.spread(own, pieces, outputs) for own in some])
+            yield dict(zip(itertools.chain(*some), itertools.chain(*tensors), strict=True)), done
+
+    def spread(self, places: list[int], pieces: Tensors, outputs: Tensors | None) -> Request:
+        tensors = [pieces[i] for i in places]
+        return Request(
+            Op.BROADCAST,
+            tensors,
+            f"weights {min(places)} to {max(places)} {self._whose}",
+            OWNERS,
+            labels=[label_of(self._variables[i]) for i in places],
+            owned=self._owned(places, tensors),
+            outputs=[outputs[i] for i in places] if outputs else (),
+        )
 
     def reduced(self, op: Op, tensor: Tensor, title: str) -> Tensor:
         return self._backend.run([Request(op, [tensor], title, OWNERS)]).tensors[0][0]
@@ -106,12 +121,6 @@ class Exchanges:
         if self.division.count(i) and not self.division.is_cut(i):
             return whole
         return self._joined(whole, self.division.held(i))
-
-    def shaped(self, i: int, flat: Tensor) -> Tensor:
-        is_whole = self.division.count(i) and not self.division.is_cut(i)
-        return (
-            self._backend.algebra.reshape(flat, self.division.items[i].shape) if is_whole else flat
-        )
 
     def owned_part(self, i: int, piece: Tensor) -> Tensor:
         """Leaves out what this worker holds as a second owner, so that a sum counts it once."""

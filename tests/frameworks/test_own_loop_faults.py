@@ -122,8 +122,9 @@ def test_a_checkpoint_opens_with_numpy_and_fits_only_its_model(pool, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["scaled", "jax"])
-def test_a_stored_checkpoint_goes_on_to_the_same_model(pool, tmp_path, kind):
-    shutil.copytree(ROOT / "tests" / "data" / "loop-format-3" / kind, tmp_path, dirs_exist_ok=True)
+@pytest.mark.parametrize("folder", ["loop-format-3", "loop-format-4"])
+def test_a_stored_checkpoint_goes_on_to_the_same_model(pool, tmp_path, kind, folder):
+    shutil.copytree(ROOT / "tests" / "data" / folder / kind, tmp_path, dirs_exist_ok=True)
 
     def run():
         steps = []

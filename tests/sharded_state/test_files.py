@@ -2,12 +2,14 @@
 
 import contextlib
 import json
+import shutil
 
 import keras
 import numpy as np
 import pytest
 from harness import elastic, one_line, parts
 from harness.models import BACKEND, Together, data, mlp
+from harness.tasks import ROOT
 
 import kps
 
@@ -109,6 +111,13 @@ def test_a_checkpoint_resumes_on_any_workers_with_or_without_sharding(pool, tmp_
         assert json.loads((latest / "manifest.json").read_text())["format"] == 3 + shard_state
     results = with_backup(pool, tmp_path, 1, True)
     assert "Resuming at epoch 3, batch 3" in pool.logs[0]
+    parts.assert_like(results, undisturbed())
+
+
+def test_a_stored_checkpoint_goes_on_to_the_same_model(pool, tmp_path):
+    shutil.copytree(ROOT / "tests" / "data" / "checkpoint-format-4", tmp_path, dirs_exist_ok=True)
+    results = with_backup(pool, tmp_path, 2, True)
+    assert "Resuming at epoch 2, batch 2" in pool.logs[0]
     parts.assert_like(results, undisturbed())
 
 

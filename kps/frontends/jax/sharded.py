@@ -213,7 +213,8 @@ class Transformation:
             i if each.home == i and not each.reduction else None for i, each in enumerate(changes)
         ]
         results = program.run(exchanges, inputs, [*theirs, *homes])
-        wholes = exchanges.from_owners({i: results[i] for i in theirs if i is not None})[0]
+        arrivals = exchanges.from_owners({i: results[i] for i in theirs if i is not None})
+        wholes = {i: whole for some, _ in arrivals for i, whole in some.items()}
         pairs = zip(own, results[len(gradients) :], strict=True)
         kept = [_like(old, new) if is_part(old) else new for old, new in pairs]
         found = [wholes.get(i, each) for i, each in enumerate(results[: len(gradients)])]

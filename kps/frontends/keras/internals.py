@@ -150,9 +150,9 @@ apply_gradients, variable_key = Private("_backend_apply_gradients"), Private("_v
 clip, decay = Private("_clip_gradients"), Private("_apply_weight_decay")
 decays, muon_uses_adam = Private("_use_weight_decay"), Private("_should_use_adamw")
 held_value, held_shape, initialize = Private("_value"), Private("_shape"), Private("_initialize")
-to_tf_checkpoint = Private("_serialize_to_tensors")
+update_all, to_tf_checkpoint = Private("_backend_update_step"), Private("_serialize_to_tensors")
 # A subclass that has its own may let one weight's update depend on another's.
-UPDATE_METHODS = ("apply", apply_gradients.name, "_backend_update_step", clip.name, decay.name)
+UPDATE_METHODS = ("apply", apply_gradients.name, update_all.name, clip.name, decay.name)
 
 # Layers.
 is_symbolic = _imported("backend.common.symbolic_scope", "in_symbolic_scope")

@@ -17,18 +17,18 @@ import numpy as np
 import torch
 
 from kps.collectives.gradients import Options
-from kps.collectives.request import Tensor
+from kps.collectives.request import Request, Tensor
 from kps.engine.arrays import Array
 from kps.errors import ConfigError
 from kps.frontends import hooks
-from kps.frontends.torch import internals
+from kps.frontends.torch import internals, memory
 from kps.frontends.torch.flight import gradient_of
 from kps.frontends.torch.variables import Variable
 from kps.ops.torch import backend
 from kps.ops.torch.exchange import bytes_of
 from kps.owners import asking
 from kps.owners.division import Item
-from kps.owners.exchanges import Exchanges
+from kps.owners.exchanges import Exchanges, Tensors
 from kps.owners.state import Shards, Slot, Source, cut_from, registry
 
 # Each value of a parameter is updated apart from its other values.
@@ -134,43 +134,59 @@ class TorchShards(Shards):
         exchanges, division = Exchanges(backend, self, self._variables), self.division
         gradients = {i: g for i, p in self._shared() if (g := gradient_of(p)) is not None}
         own = {i: g for i, g in gradients.items() if id(self._variables[i].value) in unsent}
-        means, done = exchanges.to_owners(own, options, count) if own else ({}, True)
         values = {i: self._variables[i].value.detach() for i in gradients}
-        pieces = {i: exchanges.piece_of(i, value) for i, value in values.items()}
-        for i in filter(division.count, pieces):
-            mean = means.pop(i) if i in means else self._piece_of_mean(exchanges, i, gradients[i])
-            is_alike = mean.is_sparse or mean.stride() == pieces[i].stride()
-            pieces[i].grad = mean if is_alike else torch.empty_like(pieces[i]).copy_(mean)
-        if not done:  # A kps.Loop undoes the step.
-            return
-        with self._standing_in({i: piece for i, piece in pieces.items() if division.count(i)}):
-            internals.step_without_hooks(self._optimizer)
-        for piece in pieces.values():
-            piece.grad = None
         in_place = all(value.is_cpu and value.is_contiguous() for value in values.values())
-        for i, whole in exchanges.from_owners(pieces, values if in_place else None)[0].items():
-            torch.autograd.graph.increment_version(whole) if in_place else values[i].copy_(whole)
+        spreading: list[tuple[list[int], Request, Any]] = []
+
+        def land(places: list[int], request: Request, handles: Any) -> None:
+            (wholes,), done = backend.wait([request], handles)
+            for i, whole in zip(places, wholes, strict=True) if done and not in_place else ():
+                values[i].copy_(whole)
+
+        # A bucket is updated while the next one's gradients and the last one's weights travel.
+        for means in _means(exchanges, gradients, own, options, count):
+            pieces = {i: exchanges.piece_of(i, values[i]) for i in means}
+            self._step(
+                {i: (pieces[i], self._dense(means[i])) for i in filter(division.count, means)}
+            )
+            request = exchanges.spread(list(pieces), pieces, values if in_place else None)
+            spreading.append((list(pieces), request, backend.start([request])))
+            if len(spreading) > 2:
+                land(*spreading.pop(0))
+        for each in spreading:
+            land(*each)
+        torch.autograd.graph.increment_version(list(values.values()))
+        memory.give_back(division)
+        local = [each.value for i, each in enumerate(self._variables) if not division.spans[i]]
+        if local:
+            self._step_on({id(parameter): parameter for parameter in local})
 
     def apart(self) -> contextlib.AbstractContextManager[None]:
         return hooks.replaced(self, "is_apart", True)
 
-    def _piece_of_mean(self, exchanges: Exchanges, i: int, mean: Tensor) -> Tensor:
-        if isinstance(self._optimizer, torch.optim.SparseAdam):
-            return mean
-        return exchanges.piece_of(i, mean.to_dense())
+    def _dense(self, mean: Tensor) -> Tensor:
+        return mean if isinstance(self._optimizer, torch.optim.SparseAdam) else mean.to_dense()
 
-    @contextlib.contextmanager
-    def _standing_in(self, pieces: dict[int, Tensor]) -> Iterator[None]:
+    def _step(self, pairs: dict[int, tuple[Tensor, Tensor]]) -> None:
+        """Takes pieces with their gradients."""
+        for piece, mean in pairs.values():
+            is_alike = mean.is_sparse or mean.stride() == piece.stride()
+            piece.grad = mean if is_alike else torch.empty_like(piece).copy_(mean)
+        self._step_on({id(self._variables[i].value): piece for i, (piece, _) in pairs.items()})
+        for piece, _ in pairs.values():
+            piece.grad = None
+
+    def _step_on(self, chosen: dict[int, Tensor]) -> None:
+        """Makes torch's step on these tensors, each in place of the parameter with that id."""
         optimizer = self._optimizer
         state, lists = optimizer.state, [group["params"] for group in optimizer.param_groups]
-        chosen = {id(p): pieces.get(i) for i, p in self._shared()}
         optimizer.state = collections.defaultdict(dict)
         for group, listed in zip(optimizer.param_groups, lists, strict=True):
-            pairs = [(p, own) for p in listed if (own := chosen.get(id(p), p)) is not None]
+            pairs = [(p, own) for p in listed if (own := chosen.get(id(p))) is not None]
             group["params"] = [own for _, own in pairs]
             optimizer.state |= {own: state[parameter] for parameter, own in pairs}
         try:
-            yield
+            internals.step_without_hooks(optimizer)
         finally:
             optimizer.state = state
             for group, listed in zip(optimizer.param_groups, lists, strict=True):
@@ -249,6 +265,21 @@ class TorchShards(Shards):
             data = np.frombuffer(memory, "uint8", slot.nbytes, place)
             state.setdefault(slot.tensor, {})[key_of(slot)] = value_of(slot, data, slot.shape)
         return state
+
+
+def _means(
+    exchanges: Exchanges, gradients: Tensors, own: Tensors, options: Options, count: Tensor
+) -> Iterator[Tensors]:
+    """Yields this worker's pieces of the mean, a bucket at a time. The others are means already."""
+    found = exchanges.sums(own, options, count)
+    handles = [backend.start([bucket.request]) for bucket in found[:1]]
+    if ready := {i: gradient for i, gradient in gradients.items() if i not in own}:
+        cut = filter(exchanges.division.is_cut, ready)
+        yield ready | {i: exchanges.piece_of(i, ready[i].to_dense()) for i in cut}
+    for number, bucket in enumerate(found):
+        handles += [backend.start([each.request]) for each in found[number + 1 : number + 2]]
+        results = backend.wait([bucket.request], handles.pop(0))
+        yield exchanges.means(bucket, results.tensors[0], options)
 
 
 def key_of(slot: Slot) -> str:

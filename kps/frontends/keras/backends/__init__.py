@@ -158,8 +158,11 @@ class Native(Protocol):
     def drop_pieces(self, pieces: list[Any]) -> None:
         """Frees their memory until the next update, if that can be done."""
 
-    def free_gradients(self, gradients: list[Tensor], variables: Sequence[Any]) -> None:
-        """Frees their memory, on a back end where Keras's step holds on to it."""
+    def give_back(self, division: Any) -> None:
+        """Returns freed memory to the system, where the framework has no pool of its own."""
+
+    def owns_gradients(self, gradients: list[Tensor], variables: Sequence[Any]) -> bool | None:
+        """Takes them from their variables, if their exchange can then work in their memory."""
 
     def apply_now(self, optimizer: Any, gradients: list[Tensor], weights: list[Any]) -> None:
         """Makes an update between steps."""

@@ -225,7 +225,7 @@ def fill_piece(variable: Any, value: Tensor) -> None:
     variable.assign(value)
 
 
-memory_of = free_gradients = start_early
+memory_of = owns_gradients = give_back = start_early
 
 
 def apply_now(optimizer: Any, gradients: list[Tensor], weights: list[Any]) -> None:

@@ -214,7 +214,7 @@ def start_early(*_: Any) -> None:
 
 
 outside_traces, value_of = tf.init_scope, tf.convert_to_tensor
-memory_of = drop_pieces = free_gradients = start_early
+memory_of = drop_pieces = owns_gradients = give_back = start_early
 
 
 def piece(weight: Any, count: int) -> Any:

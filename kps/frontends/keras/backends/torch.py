@@ -26,7 +26,7 @@ from kps.frontends.keras.backends.shaped import (  # noqa: F401
     spec_of,
     watch_build,
 )
-from kps.frontends.torch import early, pending, recording
+from kps.frontends.torch import early, memory, pending, recording
 from kps.ops.torch import backend as backend
 from kps.ops.torch.gpu_check import check
 
@@ -208,11 +208,18 @@ def fill_piece(variable: Any, value: Tensor) -> None:
     internals.held_value.set(variable, value)
 
 
-def free_gradients(gradients: list[Tensor], variables: Sequence[Any]) -> None:
-    for gradient, variable in zip(gradients, variables, strict=True):
-        if gradient is not None and gradient is variable.value.grad and not gradient.is_sparse:
-            variable.value.grad = None
-            gradient.set_()
+give_back = memory.give_back
+
+
+def owns_gradients(gradients: list[Tensor], variables: Sequence[Any]) -> bool:
+    pairs = [(g, v) for g, v in zip(gradients, variables, strict=True) if g is not None]
+    if not all(
+        g is v.value.grad and not g.is_sparse and g.is_cpu and g.is_contiguous() for g, v in pairs
+    ):
+        return False
+    for _, variable in pairs:
+        variable.value.grad = None  # It is about to be neither this worker's nor the mean.
+    return True
 
 
 def apply_now(optimizer: Any, gradients: list[Tensor], weights: list[Any]) -> None:

@@ -104,6 +104,7 @@ class KerasShards(Shards):
                     self.put(slot, source(slot, slot.bytes_held(division, division.rank)))
                 else:
                     internals.resize(variable, self.first_value(slot, slot.own_shape(division)))
+            native.give_back(division)
             if division is self._pieces_of:  # Traces may still be in use.
                 return
             self._pieces_of = division

@@ -1,14 +1,17 @@
 """One update of a sharded optimizer: Keras's own, on the pieces that this worker holds."""
 
 import contextlib
+import dataclasses
 import functools
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import keras
 import numpy as np
 from keras import ops
 
+from kps.collectives import buckets
 from kps.collectives.gradients import Options
 from kps.collectives.request import Request, Tensor
 from kps.engine.library import OWNERS, Op
@@ -52,10 +55,11 @@ class Updater:
         pairs = sorted(zip(places, update.gradients, strict=True), key=lambda pair: pair[0])
         if not (given := {i: gradient for i, gradient in pairs if gradient is not None}):
             update.apply(update.gradients)  # Let Keras raise its error.
+        if options and self.frees and native.owns_gradients(update.gradients, variables):
+            options = dataclasses.replace(options, in_place=True)
         means, done = self._means(given, options, update.count, may_lack_workers)
-        if self.frees:
-            native.free_gradients(update.gradients, variables)
         changed, due = self._changes(list(given))
+        native.give_back(shards.division)
         self._fill_pieces()
         with self._on_pieces():
             backend.run_if(done, lambda: update.apply([means.get(i) for i in places]))
@@ -146,14 +150,14 @@ class Updater:
         weights = self.shards.weights
         memory = {i: native.memory_of(weights[i]) for i in pieces}
         in_place = all(each is not None for each in memory.values())
-        wholes, done = self._exchanges.from_owners(pieces, memory if in_place else None)
 
-        def assign() -> None:
+        def assign(wholes: Tensors) -> None:
             for i, whole in wholes.items():
                 weights[i].assign(whole)
 
-        if not in_place:
-            backend.run_if(done, assign)
+        for wholes, done in self._exchanges.from_owners(pieces, memory if in_place else None):
+            if not in_place:
+                backend.run_if(done, functools.partial(assign, wholes))
 
     @contextlib.contextmanager
     def _on_pieces(self) -> Iterator[None]:
@@ -188,6 +192,8 @@ class Updater:
             internals.clip: functools.partial(self._clipped, leaf, places, list(own)),
             internals.decay: functools.partial(_decay, leaf),
         }
+        if internals.BACKEND == "torch" and not isinstance(leaf, keras.optimizers.Nadam):
+            handlers[internals.update_all] = _update_in_turn
         with contextlib.ExitStack() as stack:
             for private, value in kept.items():
                 stack.enter_context(hooks.replaced(leaf, private.name, value))
@@ -222,6 +228,12 @@ class Updater:
             for i in places
         ]
         return exchanges.reduced(Op.SUM, ops.stack(sums), "the norms of the gradients")
+
+
+def _update_in_turn(plain: Any, gradients: Any, variables: Any, rate: Any) -> None:
+    """On torch, Keras makes several temporary copies of all that it is given at once."""
+    for _, places in buckets.buckets(backend, variables, lambda _: None, 8):
+        plain([gradients[i] for i in places], [variables[i] for i in places], rate)
 
 
 def _decay(leaf: Any, plain: Any, variables: list[Any]) -> None:
