@@ -38,11 +38,13 @@ class Call(NamedTuple):
     Attributes:
         update: The place of the optimizer that makes an update, from 1.
         goes_on: Whether a worker that stands in must wait for more calls.
+        stands_in: Whether one does.
     """
 
     update: int = 0
     asks: int = 0
     goes_on: int = 0
+    stands_in: int = 0
 
 
 @encoding.message
@@ -104,7 +106,11 @@ def answer_calls(
             _answer(None)
         elif call.update and stand_in:
             stand_in(call.update - 1)
-        call = _heard(start(own, timeout), stand_in)
+        following = start(own, timeout)
+        _await_stand_ins(call)
+        call = _heard(following, stand_in)
+    if call.goes_on:
+        _await_stand_ins(call)
 
 
 def whole(shards: Shards, slots: Sequence[Slot]) -> Iterator[tuple[Slot, Array]]:
@@ -126,6 +132,18 @@ def have_written(folder: str) -> dict[int, Any]:
     return dict(_ask(_Request(folder, "", [])))
 
 
+def _await_stand_ins(call: Call) -> None:
+    """Returns once they have started their next call.
+
+    They are at a barrier already. If the others ended it sooner, that call would belong to the next
+    round, where nobody answers it. After an update, the others make a call of their own first.
+    """
+    if call.stands_in and not call.update:
+        job, data = session.current(), [np.zeros(1, "int32")]
+        with job.explaining(KpsError):
+            ArrayExchange(job.engine, Op.MAX, data, title=TITLE, name=f"{OWNERS} ready").result()
+
+
 def _heard(started: ArrayExchange, stand_in: object) -> Call:
     job = session.current()
     with job.explaining(KpsError):
@@ -144,8 +162,9 @@ def _ask(own: _Request) -> Any:
                 f"{job.name} cannot save the optimizer's state before it has joined the running "
                 "job.\n  Save on rank 0 alone."
             )
-        _heard(start(Call(asks=1)), None)
-        return _answer(own)
+        call, found = _heard(start(Call(asks=1)), None), _answer(own)
+        _await_stand_ins(call)
+        return found
 
     job.end_abandoned_fit()
     job.settle()

@@ -122,6 +122,9 @@ class Callbacks(Protocol):
     def batch_saves(self) -> list[tuple[int, int]]:
         """Returns the period of each callback that saves by batches, and how many have passed."""
 
+    def keep_to(self, saves: set[tuple[int, int]], batches: int) -> None:
+        """Makes those callbacks go on from this batch as the epoch's `batch_saves` foresee."""
+
     def end_epoch(self, epoch: int) -> None:
         """Called once rank 0's callbacks have finished this epoch."""
 

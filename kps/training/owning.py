@@ -80,14 +80,15 @@ class Owners:
 
     def _meet(self, own: _Wish) -> dict[int, _Wish]:
         """Returns nothing if a worker has left the `fit`."""
-        call, cancelled = asking.start(asking.Call()), self._job.counters().cancelled
+        said = asking.Call(stands_in=not own.has_batch)
+        call, cancelled = asking.start(said), self._job.counters().cancelled
         if not own.has_batch:
 
             def stand_in() -> None:
-                asking.answer_calls(call, asking.Call(), stand_in=self._replica.stand_in)
+                asking.answer_calls(call, said, stand_in=self._replica.stand_in)
 
             return boundaries.barrier(Phase.STEP, own, Absence.AS_OWNER, stand_in)
-        asking.answer_calls(call, asking.Call())
+        asking.answer_calls(call, said)
         if self._job.counters().cancelled > cancelled:
             return {}
         return boundaries.barrier(Phase.STEP, own, Absence.GO_ON)

@@ -84,6 +84,7 @@ class FitProtocol:
         self._in_epoch = False  # From `start_epoch` to `finish_training`.
         self._epoch = self._batches = self._exchanges = self._cancelled = 0
         self._saves: set[tuple[int, int]] = set()
+        self._may_miscount = False  # After a resume or a take-over, a callback has missed batches.
         self._hands_over_from: int | None = None  # The first batch that some worker may lack.
         self._summary = summary.Summary()
         # These are for a fit that may be cut short or joined late.
@@ -241,6 +242,9 @@ class FitProtocol:
         else:
             logs, made = trainer.run(batches), trainer.steps_per_call
         self._summary.run(made)
+        if self._may_miscount and trainer.steps_per_call == 1:
+            self._callbacks.keep_to(self._saves, self._batches)
+            self._may_miscount = False
         self._is_settled = False
         if logs is not None:
             self._logs, self._resumed_logs = logs, None
@@ -470,6 +474,7 @@ class FitProtocol:
         counters = self._job.counters()
         self._exchanges, self._cancelled = counters.exchanges, counters.cancelled
         self._trainer.restart_logs()
+        self._may_miscount = True
 
     def _rejoin(self) -> None:
         self._trainer.rejoin()

@@ -177,6 +177,36 @@ def test_loss_scaling_checks_and_applies_in_one_method():
     assert (len(calls), float(variable[0]), float(scaler.dynamic_scale)) == (2, -1, 4)
 
 
+@pytest.mark.skipif(
+    not hasattr(keras.optimizers, "Muon"), reason="shard_state needs a newer Keras."
+)
+def test_an_update_clips_decays_steps_and_averages_in_one_method():
+    variables, calls = [keras.Variable([[3.0]], name="kernel"), keras.Variable([1.0], name="b")], []
+    optimizer = keras.optimizers.SGD(1.0, weight_decay=0.5, clipnorm=1.0, use_ema=True)
+    optimizer.exclude_from_weight_decay(variables[1:])
+    steps = internals.apply_gradients, internals.clip, internals.decay, internals.update_all
+    with contextlib.ExitStack() as stack:
+        for each in steps:
+            stack.enter_context(noting(calls, optimizer, each.name))
+        optimizer.apply([keras.ops.full([1, 1], 4.0), keras.ops.full([1], 0.5)], variables)
+    assert calls == [each.name for each in steps]
+    assert [each.numpy().item() for each in internals.averages(optimizer)] == [0.5, 0.5]
+    assert list(map(internals.decays(optimizer), variables)) == [True, False]
+    assert len(set(map(internals.variable_key(optimizer), variables))) == 2
+    assert list(map(id, internals.listed(optimizer))) == list(map(id, optimizer.variables))
+    assert list(map(internals.muon_uses_adam(keras.optimizers.Muon()), variables)) == [False, True]
+
+
+def test_a_variable_takes_a_value_of_another_shape():
+    variable = keras.Variable([[1.0, 2.0]])
+    internals.held_shape.set(variable, (1,))
+    internals.initialize(variable)(keras.ops.ones(1))
+    assert variable.shape == tuple(internals.held_value(variable).shape) == (1,)
+    with noting(calls := [], variable, internals.to_tf_checkpoint.name):
+        tf.train.Checkpoint(variable=variable).write("ram://checkpoint")
+    assert calls
+
+
 def test_normalisation_layers():
     layer = keras.layers.BatchNormalization(momentum=0)
     with internals.moments.around(
@@ -204,7 +234,7 @@ def test_callbacks(tmp_path):
     model.compile("sgd", "mse", run_eagerly=True)
     saver = keras.callbacks.ModelCheckpoint(str(tmp_path / "m.keras"), save_freq=100)
     model.fit(X, Y, batch_size=2, callbacks=[saver], verbose=0)
-    assert internals.batches_since_saving(saver) == 4
+    assert (internals.batches_since_saving(saver), internals.last_batch_seen(saver)) == (4, 3)
     stopper = keras.callbacks.EarlyStopping("loss")
     stopper.set_model(model)
     internals.set_monitor_op(stopper)()

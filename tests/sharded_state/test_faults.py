@@ -84,6 +84,14 @@ def test_two_workers_are_lost_in_turn(site, tmp_path, options):
     assert int(keras.saving.load_model(saves["saves"]).optimizer.iterations) == 24
 
 
+@pytest.mark.parametrize("step", [2, 3])
+def test_a_new_rank_0_saves_at_the_batches_that_the_others_foresee(site, tmp_path, step):
+    saves, own = {"saves": str(tmp_path / "model.keras")}, {"worker 0": {"step": {step: KILL}}}
+    job = elastic.Job(site, 3, 2, options=SHARDS | saves, own=own, **SCRIPT)
+    parts.assert_like(outcomes(job, "worker 1", "worker 2"), undisturbed(site))
+    assert int(keras.saving.load_model(saves["saves"]).optimizer.iterations) == 24
+
+
 def test_a_newcomer_takes_its_share_and_ends_alone(site):
     own = {"worker 0": {"awaits": 29, "step": {36: TERM}}, "worker 1": {"step": {2: TERM}}}
     job = elastic.Job(site, 2, 1, options=SHARDS | {"fits": 2}, own=own, **SCRIPT)

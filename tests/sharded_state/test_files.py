@@ -110,15 +110,31 @@ def test_a_checkpoint_resumes_on_any_workers_with_or_without_sharding(pool, tmp_
         assert len(list(latest.glob("owned-*"))) == workers * shard_state
         assert json.loads((latest / "manifest.json").read_text())["format"] == 3 + shard_state
     results = with_backup(pool, tmp_path, 1, True)
-    assert "Resuming at epoch 3, batch 3" in pool.logs[0]
+    assert "Resuming at epoch 3, batch 2" in pool.logs[0]
     parts.assert_like(results, undisturbed())
 
 
+@pytest.mark.skipif(BACKEND == "jax", reason="There plain Keras's scaled Nadam makes other steps.")
 def test_a_stored_checkpoint_goes_on_to_the_same_model(pool, tmp_path):
     shutil.copytree(ROOT / "tests" / "data" / "checkpoint-format-4", tmp_path, dirs_exist_ok=True)
     results = with_backup(pool, tmp_path, 2, True)
     assert "Resuming at epoch 2, batch 2" in pool.logs[0]
-    parts.assert_like(results, undisturbed())
+    (model := compiled()).set_weights(list(np.load(tmp_path / "first-weights.npz").values()))
+    parts.assert_like(results, parts.outcome(model, fit(model, 4)))
+
+
+def test_model_checkpoint_saves_by_batches_after_a_resume_in_mid_epoch(pool, tmp_path):
+    def run():
+        kps.distribute(shard_state=True)
+        saver = keras.callbacks.ModelCheckpoint(tmp_path / "model.keras", save_freq=3)
+        fit(compiled(), 4, keras.callbacks.BackupAndRestore(tmp_path / "backup"), saver)
+
+    with_backup(pool, tmp_path / "backup", 2, True, stop_after=2)
+    pool.run(run, 2)
+    assert "Resuming at epoch 1, batch 3" in pool.logs[0]
+    fit(model := compiled(), 4)
+    model.save(tmp_path / "plain.keras")
+    parts.assert_like([contents(tmp_path / "model.keras")], contents(tmp_path / "plain.keras"))
 
 
 def test_a_damaged_part_makes_all_take_the_checkpoint_before(pool, tmp_path):

@@ -1,5 +1,7 @@
 """Keras's optimizers with `shard_state`, against one process."""
 
+import time
+
 import keras
 import numpy as np
 import pytest
@@ -8,6 +10,8 @@ from harness.models import BACKEND, MODES, Alone, Together, data, mlp, reset
 from keras import layers, optimizers
 
 import kps
+from kps.frontends import hooks
+from kps.owners import asking
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 X, Y = data(37)
@@ -139,6 +143,7 @@ def test_workers_with_no_more_batches_stand_in(pool, tmp_path, stops):
         model.compile(optimizer, "mse", **QUICK)
 
         def change(batch, logs):
+            getattr(model, "jax_state_sync", list)()  # Or plain Keras would ignore the new rate.
             optimizer.learning_rate = 0.1 / (1 + batch)
             model.stop_training = stops and batch == 3 and side.rank == (2 if together else 0)
 
@@ -153,7 +158,16 @@ def test_workers_with_no_more_batches_stand_in(pool, tmp_path, stops):
         history = model.fit(batches, shuffle=False, verbose=0, callbacks=side.callbacks(*callbacks))
         return parts.outcome(model, history)
 
-    results = pool.run(lambda: train(Together()), 3)
+    def slowly(plain, *args):
+        """The worker with the last batch reaches the end of the epoch before the others call."""
+        time.sleep(0.05 * (kps.rank() != 1))
+        return plain(*args)
+
+    def run():
+        with hooks.around(asking, "start", slowly):
+            return train(Together())
+
+    results = pool.run(run, 3)
     reset()
     parts.assert_like(results, train(Alone(1)))
     saved = []

@@ -20,14 +20,14 @@ class Accumulation:
         self, optimizer: Any, grads: list[Tensor], variables: list[Any], options: Options
     ) -> None:
         self._optimizer, self._options = optimizer, options
-        self._grads, self._variables = grads, variables
+        self._grads, self._weights = grads, variables
 
     def is_due(self) -> Tensor:
         batches: Tensor = backend.convert(internals.batches_applied(self._optimizer))
         return (batches + 1) % self._optimizer.gradient_accumulation_steps == 0
 
     def when_due(self, average: Callable[[list[Tensor]], Averaged]) -> Averaged:
-        optimizer, variables = self._optimizer, self._variables
+        optimizer, variables = self._optimizer, self._weights
         internals.check_variables(optimizer)(variables)
         own = {i: _dense(g, variables[i]) for i, g in enumerate(self._grads) if g is not None}
         index = internals.variable_index(optimizer)
@@ -48,7 +48,7 @@ class Accumulation:
         return [chosen.get(i) for i in range(len(variables))], done
 
     def _total(self, i: int, gradient: Tensor, store: Any) -> Tensor:
-        variable = self._variables[i]
+        variable = self._weights[i]
         if getattr(variable, "overwrite_with_gradient", False):
             return ops.maximum(gradient, store)
         # Keras unscales what it is given, and the store is unscaled already.

@@ -126,11 +126,18 @@ class KerasCallbacks:
             callback.best = float("inf") if callback.monitor_op(0, 1) else float("-inf")
 
     def batch_saves(self) -> list[tuple[int, int]]:
-        return [
-            (every, internals.batches_since_saving.get(each, 0))
-            for each in running(self)
-            if isinstance(every := getattr(each, "save_freq", None), int)
-        ]
+        count = internals.batches_since_saving
+        return [(each.save_freq, count.get(each, 0)) for each in self._saving_by_batches()]
+
+    def keep_to(self, saves: set[tuple[int, int]], batches: int) -> None:
+        count, latest = internals.batches_since_saving, internals.last_batch_seen
+        self.take_over()  # That resets them.
+        for each in self._saving_by_batches():
+            right = [(seen + batches) % every for every, seen in saves if every == each.save_freq]
+            if right and count.get(each) not in (None, *right):
+                count.set(each, min(right))
+            if hasattr(each, latest.name):
+                latest.set(each, max(batches - 1, 0))
 
     def end_epoch(self, epoch: int) -> None:
         for _, callback, idle in self._restoring():
@@ -142,6 +149,9 @@ class KerasCallbacks:
     def take_over(self) -> None:
         for callback in self:
             getattr(callback, "take_over", lambda: None)()
+
+    def _saving_by_batches(self) -> Iterator[Any]:
+        return (each for each in running(self) if isinstance(getattr(each, "save_freq", None), int))
 
     def _restoring(self) -> Iterator[tuple[str, Any, bool]]:
         return (each for each in _named(self) if getattr(each[1], "restore_best_weights", False))

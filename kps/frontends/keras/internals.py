@@ -163,6 +163,7 @@ record_vocabulary_size = Private("_record_vocabulary_size", _Lookup)
 
 # Callbacks.
 batches_since_saving = Private("_batches_seen_since_last_saving")
+last_batch_seen = Private("_last_batch_seen")
 set_monitor_op = Private("_set_monitor_op", keras.callbacks.EarlyStopping)
 
 # Saving.

@@ -50,7 +50,7 @@ class LossLog:
         self.is_on, self.tracker = True, internals.loss_tracker(model)
         self._beside: dict[int, LossLog] = {}
         self._buffer: Rows | None = None
-        self._shape = (0, 0)
+        self._extent = (0, 0)
         self._calls, self._unread_steps, self.steps = 1, 0, 0
         self._is_fresh = self._is_regular = True
         self._rows: list[Array] = []
@@ -65,10 +65,10 @@ class LossLog:
         if self._is_fresh:
             self._is_fresh, self._calls = False, 1
             capacity = _MOST_CALLS * (_STEPS_BETWEEN_READS + self._model.steps_per_execution)
-            if self._shape != (shape := (capacity, len(numbers))):
-                self._buffer, self._shape = native.Rows(*shape), shape
+            if self._extent != (shape := (capacity, len(numbers))):
+                self._buffer, self._extent = native.Rows(*shape), shape
         self._calls = max(self._calls, call + 1)
-        self._is_regular &= len(numbers) == self._shape[1] and call < _MOST_CALLS
+        self._is_regular &= len(numbers) == self._extent[1] and call < _MOST_CALLS
         if self._is_regular and self._buffer:
             self._buffer.append(numbers)
 

@@ -183,7 +183,7 @@ class Distributor:
         self.calls["apply"] += 1
         if self.is_averaged and (not self.updater or self.updater.is_running):
             return self.plain_apply(grads, trainable_variables)
-        variables = self._variables(trainable_variables)
+        variables = self._variables_for(trainable_variables)
         if session.current().alone or not grads or not variables:
             if self.updater and self.updater.shards.is_divided:
                 self.updater.shards.require_job()
@@ -201,7 +201,7 @@ class Distributor:
         """Stands in for `plain`, with which a `LossScaleOptimizer` checks and applies."""
         self.calls["scaled"] += 1
         self.strategy.cannot_overlap("loss scaling must see every gradient before any update")
-        variables = self._variables(given or None)
+        variables = self._variables_for(given or None)
 
         def apply(averaged: list[Tensor]) -> None:
             with hooks.replaced(self, "is_averaged", True), contextlib.ExitStack() as stack:
@@ -215,7 +215,7 @@ class Distributor:
             return self._apply_if_all_finite(scaler, plain, grads, variables)
         self._update(grads, variables, apply, scaler.dynamic_scale)
 
-    def _variables(self, given: Any) -> list[Any]:
+    def _variables_for(self, given: Any) -> list[Any]:
         return list(internals.built_for(self._optimizer) if given is None else given)
 
     def _update(

@@ -27,14 +27,14 @@ def recipe_for(given: Any) -> Recipe:
 
 class _Outer:
     def __init__(self, kind: Any, config: dict[str, Any], values: Sequence[Array]) -> None:
-        self._variables = [keras.Variable(value, dtype=value.dtype.name) for value in values]
+        self._weights = [keras.Variable(value, dtype=value.dtype.name) for value in values]
         self._optimizer = kind.from_config(dict(config))
-        self._optimizer.build(self._variables)
+        self._optimizer.build(self._weights)
 
     def step(self, values: Sequence[Array], gradients: Sequence[Array]) -> list[Array]:
-        _assign(self._variables, values)
-        self._optimizer.apply(list(map(keras.ops.convert_to_tensor, gradients)), self._variables)
-        return _values(self._variables)
+        _assign(self._weights, values)
+        self._optimizer.apply(list(map(keras.ops.convert_to_tensor, gradients)), self._weights)
+        return _values(self._weights)
 
     def state(self) -> list[Array]:
         return _values(self._optimizer.variables)

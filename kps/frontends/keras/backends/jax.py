@@ -118,13 +118,13 @@ class Rows:
 class _Counter:
     def __init__(self) -> None:
         with outside_traces():
-            self._value = jax.new_ref(jnp.int32(0))
+            self._ref = jax.new_ref(jnp.int32(0))
 
     def assign(self, value: int) -> None:
-        self._value[...] = jnp.int32(value)
+        self._ref[...] = jnp.int32(value)
 
     def assign_add(self, amount: int) -> Tensor:
-        self._value[...] = value = self._value[...] + amount
+        self._ref[...] = value = self._ref[...] + amount
         return value
 
 

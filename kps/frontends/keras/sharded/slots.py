@@ -75,7 +75,7 @@ class KerasShards(Shards):
     def __init__(self, optimizer: Any, unwrap: Callable[[], None]) -> None:
         super().__init__()
         self.optimizer, self._unwrap = optimizer, unwrap
-        self._variables: dict[Slot, Any] = {}
+        self._by_slot: dict[Slot, Any] = {}
         self._firsts: dict[int, tuple[tuple[int, ...], Any]] = {}  # Each shape and initializer.
         self.followers: dict[int, list[Any]] = {}
         self.pieces: dict[int, Any] = {}
@@ -91,15 +91,15 @@ class KerasShards(Shards):
         return bool(self._firsts) and not (has_stepped or self.origin)
 
     def slots(self) -> list[Slot]:
-        return list(self._variables)
+        return list(self._by_slot)
 
     def read(self, slot: Slot) -> Array:
-        return bytes_of(np.array(keras.ops.convert_to_numpy(self._variables[slot])))
+        return bytes_of(np.array(keras.ops.convert_to_numpy(self._by_slot[slot])))
 
     def take(self, slots: Sequence[Slot], source: Source) -> None:
         division, given = self.division, set(slots)
         with native.outside_traces():
-            for slot, variable in self._variables.items():
+            for slot, variable in self._by_slot.items():
                 if slot in given:
                     self.put(slot, source(slot, slot.bytes_held(division, division.rank)))
                 else:
@@ -115,23 +115,23 @@ class KerasShards(Shards):
 
     def put(self, slot: Slot, data: Array) -> None:
         value = data.view(slot.dtype).reshape(slot.own_shape(self.division))
-        internals.resize(self._variables[slot], value)
+        internals.resize(self._by_slot[slot], value)
 
     def put_whole(self, slot: Slot, whole: Array) -> None:
         """Keeps this worker's part of a slot that has been loaded."""
         if tuple(whole.shape) != slot.shape:
-            label = label_of(self._variables[slot])
+            label = label_of(self._by_slot[slot])
             raise ValueError(f"{label} has the shape {slot.shape}, but got {whole.shape}.")
         whole = whole.astype(slot.dtype, copy=False)
         self.put(slot, cut_from(whole, slot.bytes_held(self.division, self.division.rank)))
         self._note_origin(whole)
 
     def first_value(self, slot: Slot, shape: tuple[int, ...]) -> Any:
-        initializer = self._firsts.get(id(self._variables[slot]), ((), "zeros"))[1]
+        initializer = self._firsts.get(id(self._by_slot[slot]), ((), "zeros"))[1]
         return keras.initializers.get(initializer)(shape, dtype=slot.dtype)
 
     def copy(self) -> Callable[[], None]:
-        variables = [each for each in self._variables.values() if 0 not in tuple(each.shape)]
+        variables = [each for each in self._by_slot.values() if 0 not in tuple(each.shape)]
         values = native.copies(variables)
 
         def restore() -> None:
@@ -145,7 +145,7 @@ class KerasShards(Shards):
         if self.is_divided or not (self.optimizer.built and session.has_peers()):
             return
         self._find_slots()
-        wholes = {slot: self.read(slot) for slot in self._variables}
+        wholes = {slot: self.read(slot) for slot in self._by_slot}
         if wholes:
             self._note_origin(next(iter(wholes.values())))
         self.take(list(wholes), lambda slot, ranges: cut_from(wholes.pop(slot), ranges))
@@ -207,7 +207,7 @@ class KerasShards(Shards):
                     shape = self._firsts.get(id(variable), [tuple(variable.shape)])[0]
                     itemsize = np.dtype(variable.dtype).itemsize
                     slot = Slot(str(names.index(id(variable))), i, shape, variable.dtype, itemsize)
-                    self._variables[slot], cost = variable, cost + slot.nbytes
+                    self._by_slot[slot], cost = variable, cost + slot.nbytes
                     hooks.link(variable, Part(self, slot))
                     vars(variable)["is_sharded"] = True  # No broadcast may overwrite it.
                     internals.refuse_tf_checkpoints(

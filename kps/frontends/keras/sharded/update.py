@@ -65,10 +65,10 @@ class Updater:
             backend.run_if(done, lambda: update.apply([means.get(i) for i in places]))
         means.clear()
         if due is None:
-            self._spread({i: self._value(i) for i in changed})
+            self._spread({i: self._part_of(i) for i in changed})
         else:
             backend.run_if(
-                due, lambda: self._spread({i: self._value(i) for i in changed}), lambda: None
+                due, lambda: self._spread({i: self._part_of(i) for i in changed}), lambda: None
             )
         native.drop_pieces(list(shards.pieces.values()))
 
@@ -138,9 +138,9 @@ class Updater:
         for i, slots in shards.followers.items():
             is_first = backend.convert(internals.batches_applied(shards.optimizer)) == 0
             for slot in slots if shards.division.count(i) else ():
-                slot.assign(ops.where(is_first, self._value(i), slot))
+                slot.assign(ops.where(is_first, self._part_of(i), native.value_of(slot)))
 
-    def _value(self, i: int) -> Tensor:
+    def _part_of(self, i: int) -> Tensor:
         weight = self.shards.weights[i]
         if not self.shards.division.count(i):
             return ops.zeros((0,), weight.dtype)
