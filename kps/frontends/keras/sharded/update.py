@@ -193,13 +193,19 @@ class Updater:
             internals.decay: functools.partial(_decay, leaf),
         }
         if internals.BACKEND == "torch" and not isinstance(leaf, keras.optimizers.Nadam):
-            handlers[internals.update_all] = _update_in_turn
+            handlers[internals.update_all] = self._update_in_turn
         with contextlib.ExitStack() as stack:
             for private, value in kept.items():
                 stack.enter_context(hooks.replaced(leaf, private.name, value))
             for private, handler in handlers.items():
                 stack.enter_context(private.around(leaf, handler))
             plain(list(own.values()), list(targets.values()))
+
+    def _update_in_turn(self, plain: Any, gradients: Any, variables: Any, rate: Any) -> None:
+        """On torch, Keras makes several temporary copies of all that it is given at once."""
+        for _, places in buckets.buckets(backend, variables, lambda _: None, 8):
+            plain([gradients[i] for i in places], [variables[i] for i in places], rate)
+            native.give_back(self.shards.division)
 
     def _clipped(
         self, leaf: Any, places: list[int], own: list[int], plain: Any, gradients: list[Tensor]
@@ -228,12 +234,6 @@ class Updater:
             for i in places
         ]
         return exchanges.reduced(Op.SUM, ops.stack(sums), "the norms of the gradients")
-
-
-def _update_in_turn(plain: Any, gradients: Any, variables: Any, rate: Any) -> None:
-    """On torch, Keras makes several temporary copies of all that it is given at once."""
-    for _, places in buckets.buckets(backend, variables, lambda _: None, 8):
-        plain([gradients[i] for i in places], [variables[i] for i in places], rate)
 
 
 def _decay(leaf: Any, plain: Any, variables: list[Any]) -> None:
