@@ -64,7 +64,7 @@ def main(way: str, steps: int) -> None:
     keras.utils.set_random_seed(0)
     rows, model = text(steps * BATCH), gpt2()
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model.compile(keras.optimizers.Adam(1e-4), loss, jit_compile=True)
+    model.compile(keras.optimizers.Adam(1e-4), loss)
 
     def report(batch: int, logs: dict[str, Any]) -> None:
         say("begin", batch, time.monotonic(), float(logs["loss"]))

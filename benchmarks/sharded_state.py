@@ -55,17 +55,22 @@ def sharded_memory(names: Sequence[str]) -> list[Table]:
 
 
 def sharded_network(names: Sequence[str]) -> list[Table]:
-    header = ["", "step, ms", "with shard_state", "bytes a parameter sent", "with shard_state"]
-    table = Table("4 hosts, 400 Mbit/s", header)
     with Testbed(4) as bed:
         bed.shape(400)
-        for way in ("TensorFlow", "JAX", "plain"):
-            both = [measure(way, 4, shard_state, bed) for shard_state in (False, True)]
-            times = (f"{each['seconds'] * 1e3:.0f}" for each in both)
-            table.add(WAYS[way][0], *times, *(f"{each['sent']:.2f}" for each in both))
-        for way, title in PEERS.items():
-            table.add(title, "", f"{measure(way, 4, True, bed)['seconds'] * 1e3:.0f}", "", "")
-    return [table]
+        return [_between_hosts(bed, is_dense) for is_dense in (True, False)]
+
+
+def _between_hosts(bed: Testbed, is_dense: bool) -> Table:
+    header = ["", "step, ms", "with shard_state", "bytes a parameter sent", "with shard_state"]
+    table = Table(f"4 hosts, 400 Mbit/s, with {'no large' if is_dense else 'the'} table", header)
+    run = functools.partial(measure, workers=4, bed=bed, is_dense=is_dense)
+    for way in ("TensorFlow", "JAX", "plain"):
+        both = [run(way, shard_state=shard_state) for shard_state in (False, True)]
+        times = (f"{each['seconds'] * 1e3:.0f}" for each in both)
+        table.add(WAYS[way][0], *times, *(f"{each['sent']:.2f}" for each in both))
+    for way, title in PEERS.items():
+        table.add(title, "", f"{run(way, shard_state=True)['seconds'] * 1e3:.0f}", "", "")
+    return table
 
 
 def gpt2_under_a_cap(names: Sequence[str]) -> list[Table]:
@@ -89,8 +94,8 @@ def gpt2_under_a_cap(names: Sequence[str]) -> list[Table]:
 
 def _gpt2(way: str, *options: object) -> tuple[list[float], int]:
     """Returns each step's loss and the greatest peak. The job is ended once that passes the cap."""
-    command, peaks = (sys.executable, "-m", "benchmarks.gpt2_worker", way, GPT2_STEPS), [0]
-    with contextlib.closing(Run(*options, *command)) as job:
+    command, peaks = (JAX_AND_TORCH_PYTHON, "-m", "benchmarks.gpt2_worker", way, GPT2_STEPS), [0]
+    with contextlib.closing(Run(*options, *command, env={"KERAS_BACKEND": "torch"})) as job:
 
         def is_over(steps: int) -> bool:
             for pid in list(job.pids.values()):
@@ -108,12 +113,12 @@ def _gpt2(way: str, *options: object) -> tuple[list[float], int]:
 
 
 def measure(
-    way: str, workers: int, shard_state: bool, bed: Testbed | None = None
+    way: str, workers: int, shard_state: bool, bed: Testbed | None = None, is_dense: bool = False
 ) -> dict[str, float]:
     backend = WAYS.get(way, ("", "torch"))[1]
     command = [
         "benchmarks.sharded_worker",
-        json.dumps([way, NARROW if bed else WIDTH, shard_state]),
+        json.dumps([way, NARROW if bed else WIDTH, shard_state, 1 if is_dense else 24]),
     ]
     with contextlib.ExitStack() as stack:
         tasks = start(stack, backend, command, workers, bed)

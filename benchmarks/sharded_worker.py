@@ -22,14 +22,14 @@ BLOCKS, STEPS = 6, 7
 Step = Callable[[], object]
 
 
-def tokens(width: int) -> Any:
-    return np.random.default_rng(0).integers(24 * width, size=(2, 4)).astype("int32")
+def tokens(words: int) -> Any:
+    return np.random.default_rng(0).integers(words, size=(2, 4)).astype("int32")
 
 
-def keras_step(width: int, way: str, shard_state: bool) -> Step:
+def keras_step(width: int, words: int, way: str, shard_state: bool) -> Step:
     import keras
 
-    states = keras.layers.Embedding(24 * width, width)(given := keras.Input((4,), dtype="int32"))
+    states = keras.layers.Embedding(words, width)(given := keras.Input((4,), dtype="int32"))
     for _ in range(BLOCKS):
         states += keras.layers.Dense(width)(keras.layers.Dense(4 * width, "relu")(states))
     model = keras.Model(given, states)
@@ -39,17 +39,17 @@ def keras_step(width: int, way: str, shard_state: bool) -> Step:
         keras.losses.SparseCategoricalCrossentropy(from_logits=True),
         jit_compile=way in ("XLA", "JAX"),
     )
-    return lambda: model.train_on_batch(tokens(width), tokens(width) % 8)
+    return lambda: model.train_on_batch(tokens(words), tokens(words) % 8)
 
 
-def torch_step(width: int, way: str, shard_state: bool) -> Step:
+def torch_step(width: int, words: int, way: str, shard_state: bool) -> Step:
     import torch
     from torch import nn
 
     class Model(nn.Module):
         def __init__(self) -> None:
             super().__init__()
-            self.table, wide = nn.Embedding(24 * width, width), 4 * width
+            self.table, wide = nn.Embedding(words, width), 4 * width
             self.blocks = nn.ModuleList(
                 nn.Sequential(nn.Linear(width, wide), nn.ReLU(), nn.Linear(wide, width))
                 for _ in range(BLOCKS)
@@ -76,7 +76,7 @@ def torch_step(width: int, way: str, shard_state: bool) -> Step:
         optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
     elif way != "FSDP2":
         kps.DistributedOptimizer(optimizer, shard_state=shard_state)
-    given = torch.tensor(tokens(width)).long()
+    given = torch.tensor(tokens(words)).long()
 
     def step() -> None:
         optimizer.zero_grad()
@@ -86,15 +86,15 @@ def torch_step(width: int, way: str, shard_state: bool) -> Step:
     return step
 
 
-def optax_step(width: int, way: str, shard_state: bool) -> Step:
+def optax_step(width: int, words: int, way: str, shard_state: bool) -> Step:
     import jax
     import optax
 
-    shapes = [(24 * width, width), *[(width, 4 * width), (4 * width, width)] * BLOCKS]
+    shapes = [(words, width), *[(width, 4 * width), (4 * width, width)] * BLOCKS]
     params = [jax.numpy.full(shape, 0.01) for shape in shapes]
     optimizer, given = (
         kps.DistributedOptimizer(optax.adam(1e-3), shard_state=shard_state),
-        tokens(width),
+        tokens(words),
     )
 
     def loss(params: Any) -> Any:
@@ -121,7 +121,7 @@ def resident(field: str, pid: int | str = "self") -> int:
     return int(found[1]) << 10
 
 
-def main(way: str, width: int, shard_state: bool) -> None:
+def main(way: str, width: int, shard_state: bool, squares: int) -> None:
     if is_peer := way in ("ZeRO", "FSDP2"):
         import torch
 
@@ -129,22 +129,27 @@ def main(way: str, width: int, shard_state: bool) -> None:
     else:
         kps.init()
     make = optax_step if way == "Optax" else torch_step if is_peer or way == "plain" else keras_step
-    small = make(8, way, shard_state)  # It loads all the code, which is no part of the model.
+    small = make(
+        8, 8 * squares, way, shard_state
+    )  # It loads all the code, which is no part of the model.
     small()
     small()
     Path("/proc/self/clear_refs").write_text("5")
-    before, step, moments, sent = resident("VmRSS"), make(width, way, shard_state), [], []
+    before, moments, sent = resident("VmRSS"), [], []
+    step = make(width, squares * width, way, shard_state)
     for _ in range(STEPS):
         step()
         moments.append(time.perf_counter())
         sent.append(0 if is_peer else kps.stats()["bytes_sent"])
-    parameters = (24 + 8 * BLOCKS) * width**2
+    parameters = (squares + 8 * BLOCKS) * width**2
     result = {
         "peak": (resident("VmHWM") - before) / parameters,
         "seconds": statistics.median(b - a for a, b in itertools.pairwise(moments[1:])),
         "sent": (sent[-1] - sent[1]) / (STEPS - 2) / parameters,
     }
     os.write(1, f"@{json.dumps(result)}\n".encode())
+    if is_peer:
+        torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":

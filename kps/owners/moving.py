@@ -11,6 +11,7 @@ import numpy as np
 from kps.engine.arrays import Array, ArrayExchange
 from kps.engine.library import OWNERS, Op
 from kps.errors import KpsError, MismatchError
+from kps.owners import memory
 from kps.owners.division import Item, Range
 from kps.owners.state import Runs, Shards, Slot, division_of, present_members, registry
 from kps.runtime import encoding, session
@@ -104,6 +105,7 @@ def spread(shards: Shards) -> None:
 def _divide_anew(shards: Shards, items: list[Item], is_fresh: bool) -> None:
     """Nobody drops its old part before all have their new ones, since more workers may be lost."""
     division, found = division_of(items), {}
+    memory.give_back(division)
     try:
         if not (is_fresh or shards.is_lost):
             slots = slots_in(held := holdings(shards))

@@ -11,6 +11,7 @@ import numpy as np
 
 from kps.engine.arrays import Array
 from kps.errors import ConfigError
+from kps.owners import memory
 from kps.owners.division import Division, Item, Range
 from kps.runtime import encoding, session
 from kps.runtime.job import Job
@@ -146,6 +147,7 @@ class Shards(abc.ABC):
     def begin_step(self) -> None:
         """Keeps a copy, since a step that loses a worker may have updated only some parts."""
         self._before_step = None  # Two copies would be one too many.
+        memory.give_back(self.division)
         self._before_step = self.copy()
 
     def end_step(self, commits: bool = True) -> None:

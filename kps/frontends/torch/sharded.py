@@ -21,12 +21,12 @@ from kps.collectives.request import Request, Tensor
 from kps.engine.arrays import Array
 from kps.errors import ConfigError
 from kps.frontends import hooks
-from kps.frontends.torch import internals, memory
+from kps.frontends.torch import internals
 from kps.frontends.torch.flight import gradient_of
 from kps.frontends.torch.variables import Variable
 from kps.ops.torch import backend
 from kps.ops.torch.exchange import bytes_of
-from kps.owners import asking
+from kps.owners import asking, memory
 from kps.owners.division import Item
 from kps.owners.exchanges import Exchanges, Tensors
 from kps.owners.state import Shards, Slot, Source, cut_from, registry

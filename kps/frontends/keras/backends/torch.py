@@ -26,9 +26,10 @@ from kps.frontends.keras.backends.shaped import (  # noqa: F401
     spec_of,
     watch_build,
 )
-from kps.frontends.torch import early, memory, pending, recording
+from kps.frontends.torch import early, pending, recording
 from kps.ops.torch import backend as backend
 from kps.ops.torch.gpu_check import check
+from kps.owners import memory
 
 ERRORS: tuple[type[Exception], ...] = ()
 WIDE = "float64"
