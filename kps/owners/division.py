@@ -8,8 +8,11 @@ from typing import NamedTuple
 from kps.runtime import encoding
 
 Range = tuple[int, int]
-# A tensor is cut only if it would take its owner this far past an even share.
+# A tensor is cut if it would take its owner this far past an even share.
 _SLACK = 1.02
+# Or if it is more than this part of a share. Between hosts, a bucket that one worker owns would
+# leave the others' links idle. On one host, a whole tensor needs no copy of its owner's part.
+_MOST_ON_ONE_HOST, _MOST_BETWEEN_HOSTS = 1 / 2, 1 / 32
 
 
 @encoding.message
@@ -61,9 +64,10 @@ class Division:
         self.items, self.rank, self.members = list(items), rank, members
         seconds = seconds_of(hosts) if has_seconds else [-1] * len(hosts)
         self.spans: list[list[Span]] = [[] for _ in items]
+        most = _MOST_BETWEEN_HOSTS if len(set(hosts)) > 1 else _MOST_ON_ONE_HOST
         for kind in {item.kind for item in items}:
             own = {i: item for i, item in enumerate(items) if item.kind == kind and item.size}
-            for i, start, stop, owner in _divided(own, len(hosts)):
+            for i, start, stop, owner in _divided(own, len(hosts), most):
                 self.spans[i].append(Span(start, stop, owner, seconds[owner]))
         self._held = [self.held_by(rank, i) for i in range(len(items))]
 
@@ -105,7 +109,7 @@ def seconds_of(hosts: Sequence[int]) -> list[int]:
     return [partners[rank] for rank in range(count)]
 
 
-def _divided(items: dict[int, Item], workers: int) -> list[tuple[int, int, int, int]]:
+def _divided(items: dict[int, Item], workers: int, most: float) -> list[tuple[int, int, int, int]]:
     """Returns each span's tensor, start, stop and owner.
 
     Whole tensors go round in the order of the layers, so that any few of them use all links.
@@ -115,7 +119,7 @@ def _divided(items: dict[int, Item], workers: int) -> list[tuple[int, int, int, 
     fixed = sorted((i for i in items if not items[i].may_cut), key=lambda i: -items[i].cost)
     for i in [*fixed, *(i for i in items if items[i].may_cut)]:
         item, owner = items[i], loads.index(min(loads))
-        if item.may_cut and (item.cost > even / 2 or loads[owner] + item.cost > even * _SLACK):
+        if item.may_cut and (item.cost > even * most or loads[owner] + item.cost > even * _SLACK):
             large.append(i)
         else:
             loads[owner] += item.cost
