@@ -64,7 +64,8 @@ class Division:
         self.items, self.rank, self.members = list(items), rank, members
         seconds = seconds_of(hosts) if has_seconds else [-1] * len(hosts)
         self.spans: list[list[Span]] = [[] for _ in items]
-        most = _MOST_BETWEEN_HOSTS if len(set(hosts)) > 1 else _MOST_ON_ONE_HOST
+        self.crosses_hosts = len(set(hosts)) > 1
+        most = _MOST_BETWEEN_HOSTS if self.crosses_hosts else _MOST_ON_ONE_HOST
         for kind in {item.kind for item in items}:
             own = {i: item for i, item in enumerate(items) if item.kind == kind and item.size}
             for i, start, stop, owner in _divided(own, len(hosts), most):

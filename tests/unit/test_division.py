@@ -32,6 +32,12 @@ def test_no_worker_has_much_more_than_its_share(workers):
         assert max(shares(adam(GPT, may_cut=False), hosts)) < 1.15 / workers
 
 
+def test_between_hosts_each_layer_uses_all_links():
+    items = adam(GPT)
+    loads = [sum(map(Division(items, range(4), rank).count, range(7, 14))) for rank in range(4)]
+    assert max(loads) < 1.2 * sum(loads) / 4
+
+
 def test_every_value_has_one_first_owner_and_whole_tensors_stay_whole():
     for seed in range(300):
         pick = random.Random(seed)

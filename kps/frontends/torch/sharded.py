@@ -272,12 +272,14 @@ def _means(
 ) -> Iterator[Tensors]:
     """Yields this worker's pieces of the mean, a bucket at a time. The others are means already."""
     found = exchanges.sums(own, options, count)
-    handles = [backend.start([bucket.request]) for bucket in found[:1]]
+    # Each bucket under way takes memory, but only many of them keep a link busy.
+    ahead = len(found) if exchanges.division.crosses_hosts else 1
+    handles = [backend.start([bucket.request]) for bucket in found[:ahead]]
     if ready := {i: gradient for i, gradient in gradients.items() if i not in own}:
         cut = filter(exchanges.division.is_cut, ready)
         yield ready | {i: exchanges.piece_of(i, ready[i].to_dense()) for i in cut}
     for number, bucket in enumerate(found):
-        handles += [backend.start([each.request]) for each in found[number + 1 : number + 2]]
+        handles += [backend.start([each.request]) for each in found[number + ahead :][:1]]
         results = backend.wait([bucket.request], handles.pop(0))
         yield exchanges.means(bucket, results.tensors[0], options)
 
