@@ -12,7 +12,7 @@ Range = tuple[int, int]
 _SLACK = 1.02
 # Or if it is more than this part of a share. Between hosts, a bucket that one worker owns would
 # leave the others' links idle. On one host, a whole tensor needs no copy of its owner's part.
-_MOST_ON_ONE_HOST, _MOST_BETWEEN_HOSTS = 1 / 2, 1 / 32
+_MOST_ON_ONE_HOST, _MOST_BETWEEN_HOSTS = 1 / 2, 1 / 64
 
 
 @encoding.message
