@@ -222,7 +222,12 @@ class Run:
             own = chance.states(), [generator.get_state() for generator in generators]
             # As an object, so that tensors come back as such if the result is handed on.
             data_of = functools.partial(encoding.dumps, own, keeps_tensors=True)
-            sent = self._together("the order", lambda: objects.broadcast_object(data_of()))
+
+            def share() -> Any:
+                self._job.attend()  # One worker may have saved sharded state after the last pass.
+                return objects.broadcast_object(data_of())
+
+            sent = self._together("the order", share)
             assert sent
             self._state.progress.begin_pass(self.latest_pass, encoding.loads(sent))
         progress = self._state.progress

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 import pytest
 import torch
-from harness import own_loops
+from harness import elastic, own_loops
 from torch import nn
 
 import kps
@@ -106,8 +106,84 @@ def test_a_read_that_goes_past_torch_functions_gets_the_mean(pool):
     assert pool.run(run) == [[0.5] * 5] * 2
 
 
+@pytest.mark.parametrize("shard_state", [False, True])
+def test_fused_state_keeps_the_layout_of_its_parameter(pool, tmp_path, shard_state):
+    def make():
+        torch.manual_seed(0)
+        layers = [nn.Conv2d(4, 4, 3, padding=1, bias=False) for _ in range(6)]
+        model = nn.Sequential(*layers).to(memory_format=torch.channels_last)
+        return model, torch.optim.Adam(model.parameters(), 0.01, fused=True)
+
+    def train(model, optimizer, batches):
+        for x in batches:
+            optimizer.zero_grad()
+            model(x).sub(1).square().mean().backward()
+            optimizer.step()
+
+    def run(last):
+        model, optimizer = make()
+        kps.DistributedOptimizer(optimizer, shard_state=shard_state)
+        loop = kps.Loop(model, optimizer, backup=tmp_path / "run")
+        for epoch in loop.epochs(2):
+            if epoch == last:
+                return elastic.await_checkpoints()
+            train(model, optimizer, loop.batches(batches))
+            if kps.rank() == 0:
+                torch.save([model.state_dict(), optimizer.state_dict()], tmp_path / "saved.pt")
+            with torch.no_grad():
+                assert len(list(loop.batches(batches))) == 3
+
+    batches = list(torch.randn(3, 6, 4, 3, 3, generator=torch.Generator().manual_seed(0)))
+    pool.run(lambda: run(1))
+    pool.run(lambda: run(None))
+    assert "Resuming after 3 steps" in pool.logs[0]
+    train(*(right := make()), 3 * batches)
+    for each, state in zip(loaded := make(), torch.load(tmp_path / "saved.pt"), strict=True):
+        each.load_state_dict(state)
+    train(*loaded, batches)
+    np.testing.assert_allclose(numbers(*loaded), numbers(*right), atol=1e-4)
+
+
+def swap_a_group(model, optimizer):
+    optimizer.param_groups.pop()
+    optimizer.add_param_group({"params": nn.Linear(2, 2).parameters()})
+
+
+def reverse_the_groups(model, optimizer):
+    optimizer.param_groups.reverse()
+    optimizer.state_dict()
+
+
+def add_a_view(model, optimizer):
+    optimizer.add_param_group({"params": nn.Parameter(model[1].weight.data.t())})
+
+
+def assign_whole_state(model, optimizer):
+    optimizer.state[model[0].weight]["exp_avg"] = torch.zeros_like(model[0].weight)
+    torch_steps(model, optimizer, [0])
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (swap_a_group, "must keep their places"),
+        (reverse_the_groups, "must keep their places"),
+        (add_a_view, "share their memory"),
+        (assign_whole_state, "another shape"),
+    ],
+)
+def test_a_change_that_the_owners_cannot_follow_is_refused(pool, change, words):
+    def run():
+        model = torch_model("Adam")
+        groups = [{"params": layer.parameters()} for layer in model]
+        torch_steps(model, optimizer := sharded(torch.optim.Adam(groups, fused=True)), [0])
+        change(model, optimizer)
+
+    pool.fail(run, kps.ConfigError, words)
+
+
 def test_what_torch_cannot_do_is_refused(pool):
-    def different_loads():
+    def different_loads(broadcasts=False):
         model = torch_model("Adam")
         optimizer = sharded(torch.optim.Adam(model.parameters()))
         torch_steps(
@@ -115,7 +191,8 @@ def test_what_torch_cannot_do_is_refused(pool):
         )
         if kps.rank() == 0:
             optimizer.load_state_dict(plain.state_dict())
-        kps.broadcast_variables(optimizer)
+        if broadcasts:
+            kps.broadcast_variables(optimizer)
         torch_steps(model, optimizer, [0])
 
     def uneven():
@@ -128,6 +205,9 @@ def test_what_torch_cannot_do_is_refused(pool):
     lbfgs = lambda: sharded(torch.optim.LBFGS(torch_model("").parameters()))  # noqa: E731
     pool.fail(lbfgs, kps.ConfigError, "cannot be combined with LBFGS")
     pool.fail(different_loads, kps.MismatchError, "as loaded from file")
+    pool.fail(lambda: different_loads(True), kps.ConfigError, "Load the same file on every worker")
+    line_search = lambda: sharded(optax.lbfgs()).init([np.ones(3, "float32")])  # noqa: E731
+    pool.fail(line_search, kps.ConfigError, "as a line search does")
     pool.fail(uneven, kps.KpsError, "finished")
 
 

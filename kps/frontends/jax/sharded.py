@@ -26,6 +26,10 @@ _ONLY_A_PART = (
     "With shard_state, each worker has its own part of the optimizer's state, and {}.\n  Save "
     "optimizer.whole_state(state), and give what you load to optimizer.sharded_state."
 )
+_NEEDS_MORE = (
+    "shard_state cannot be combined with this Optax transformation, whose update needs more than "
+    "the gradients, the parameters and the loss, as a line search does: {}\n  Leave the option out."
+)
 _NOT_AT_HAND = (
     "With shard_state, each worker has its own part of the optimizer's state, but only some have "
     "asked for the whole.\n  Call optimizer.whole_state on every worker."
@@ -233,7 +237,10 @@ class Transformation:
         try:
             program = self._program(params, first.result, params, {})
         except TypeError:  # It follows the loss.
-            program = self._program(params, first.result, params, {"value": jnp.float32(0)})
+            try:
+                program = self._program(params, first.result, params, {"value": jnp.float32(0)})
+            except TypeError as error:
+                raise ConfigError(_NEEDS_MORE.format(error)) from error
         homes = [each.home if each.aval.size > 1 else None for each in first.outputs]
         follows_params, before = any(home is not None for home in homes), None
         while homes != before:

@@ -17,7 +17,7 @@ from kps.collectives.tensors import push_pull
 from kps.engine.library import Op
 from kps.errors import ConfigError
 from kps.frontends import hooks
-from kps.frontends.torch import drift, internals, loss_scale, sharding, stepping
+from kps.frontends.torch import drift, internals, layout, loss_scale, sharding, stepping
 from kps.frontends.torch.everywhere import LINK
 from kps.frontends.torch.flight import gradient_of, put_gradient
 from kps.frontends.torch.local import LocalLoop
@@ -133,6 +133,7 @@ class Distributor:
         optimizer.register_state_dict_pre_hook(lambda _: self.group.land())
         optimizer.register_state_dict_post_hook(after_saving)
         optimizer.register_load_state_dict_pre_hook(before_loading)
+        optimizer.register_load_state_dict_post_hook(layout.lay_out_state)
 
     def configure(self, strategy: Strategy, options: Options, passes: int) -> None:
         group = self.group

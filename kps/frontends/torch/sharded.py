@@ -21,7 +21,7 @@ from kps.collectives.request import Request, Tensor
 from kps.engine.arrays import Array
 from kps.errors import ConfigError
 from kps.frontends import hooks
-from kps.frontends.torch import internals
+from kps.frontends.torch import internals, layout
 from kps.frontends.torch.flight import gradient_of
 from kps.frontends.torch.variables import Variable
 from kps.ops.torch import backend
@@ -37,6 +37,18 @@ _BY_PARAMETER = "Adafactor Muon SparseAdam"
 _UNKNOWN = (
     "shard_state cannot be combined with {}, whose update of one parameter may depend on the "
     "others.\n  Leave shard_state out, or use an optimizer of torch.optim other than LBFGS."
+)
+_REARRANGED = (
+    "With shard_state, an optimizer's parameters must keep their places, but {} has been removed, "
+    "moved or replaced.\n  Use add_param_group alone, or make a new optimizer."
+)
+_OVERLAP = (
+    "With shard_state, each parameter has its own owner, but {} and {} share their memory.\n  To "
+    "tie weights, use one Parameter for both, and list it once."
+)
+_NOT_A_PIECE = (
+    "With shard_state, optimizer.state has only this worker's values, but the {} of {} has been "
+    "given another shape.\n  Change the state with state_dict and load_state_dict."
 )
 _COUNT = "count"  # The dtype of a slot that is a Python int.
 
@@ -67,6 +79,7 @@ class TorchShards(Shards):
 
     def adopt(self) -> None:
         """Divides the parameters that are new, and drops the others' parts of their state."""
+        self._require_same_places()
         items, batch = self.division.items if self.is_divided else [], len(self._variables)
         listed = [(p, group) for group in self._optimizer.param_groups for p in group["params"]]
         for i, (parameter, group) in enumerate(listed[batch:], batch):
@@ -78,6 +91,9 @@ class TorchShards(Shards):
                 *items,
                 Item(shape if is_shared else (0,), parameter.nbytes, self._may_cut, kind),
             ]
+        pairs = zip(self._variables, items, strict=True)
+        if names := layout.overlapping(variable for variable, item in pairs if item.size):
+            raise ConfigError(_OVERLAP.format(*names))
         self.divide(items)
         state = self._optimizer.state
         for i, parameter in self._shared(batch):
@@ -116,6 +132,7 @@ class TorchShards(Shards):
                     group.get("fused") or group.get("capturable")
                 )
                 state[parameter][key_of(slot)] = value if stays else value.to(parameter.device)
+        layout.lay_out_state(self._optimizer)
 
     def copy(self) -> Callable[[], None]:
         state = self._optimizer.state
@@ -130,6 +147,7 @@ class TorchShards(Shards):
     def update(self, unsent: Collection[int], options: Options, count: Tensor) -> None:
         """Makes the step. The gradients of the parameters with those ids are each worker's own."""
         self.require_job()
+        self._require_same_places()
         registry().in_use.add(self)
         exchanges, division = Exchanges(backend, self, self._variables), self.division
         gradients = {i: g for i, p in self._shared() if (g := gradient_of(p)) is not None}
@@ -164,12 +182,25 @@ class TorchShards(Shards):
     def apart(self) -> contextlib.AbstractContextManager[None]:
         return hooks.replaced(self, "is_apart", True)
 
+    def _require_same_places(self) -> None:
+        listed = (p for group in self._optimizer.param_groups for p in group["params"])
+        for variable in self._variables:
+            if next(listed, None) is not variable.value:
+                raise ConfigError(_REARRANGED.format(variable.name))
+
+    def _require_pieces(self, variable: Variable, piece: Tensor) -> None:
+        for key, value in self._optimizer.state[variable.value].items():
+            if torch.is_tensor(value) and value.ndim and value.shape != piece.shape:
+                raise self.require_job().fail(ConfigError(_NOT_A_PIECE.format(key, variable.name)))
+
     def _dense(self, mean: Tensor) -> Tensor:
         return mean if isinstance(self._optimizer, torch.optim.SparseAdam) else mean.to_dense()
 
     def _step(self, pairs: dict[int, tuple[Tensor, Tensor]]) -> None:
         """Takes pieces with their gradients."""
-        for piece, mean in pairs.values():
+        for i, (piece, mean) in pairs.items():
+            if self.division.is_cut(i):
+                self._require_pieces(self._variables[i], piece)
             is_alike = mean.is_sparse or mean.stride() == piece.stride()
             piece.grad = mean if is_alike else torch.empty_like(piece).copy_(mean)
         self._step_on({id(self._variables[i].value): piece for i, (piece, _) in pairs.items()})
@@ -226,6 +257,7 @@ class TorchShards(Shards):
         if not self.is_divided:
             return
         self.require_job()
+        self._require_same_places()
         numbers = [number for group in given["param_groups"] for number in group["params"]]
         if len(numbers) != len(self._variables):
             return  # Let torch raise its error.
@@ -239,6 +271,7 @@ class TorchShards(Shards):
 
     def _after_saving(self, _: Any, saved: dict[str, Any]) -> None:
         if self.is_divided:
+            self._require_same_places()
             shared = dict(self._shared())
             others = {i: own for i, own in saved["state"].items() if i not in shared}
             saved["state"] = others if self.is_apart else others | self._whole()
@@ -256,14 +289,19 @@ class TorchShards(Shards):
         state, places = dict[int, dict[str, Any]](), {}
         with tempfile.TemporaryFile(prefix="kps-") as file:
             for slot, data in asking.whole(self, slots):
-                places[slot] = file.tell()
+                value, strides = value_of(slot, data, slot.shape), None
+                laid = layout.laid_like(self._variables[slot.tensor].value, value)
+                if laid is not value:
+                    data, strides = bytes_of(laid.as_strided((laid.numel(),), (1,))), laid.stride()
+                places[slot] = file.tell(), strides
                 file.write(data.data)
                 file.write(bytes(64 - len(data) % 64))
             file.flush()
             memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) if slots else b""
-        for slot, place in places.items():
-            data = np.frombuffer(memory, "uint8", slot.nbytes, place)
-            state.setdefault(slot.tensor, {})[key_of(slot)] = value_of(slot, data, slot.shape)
+        for slot, (place, strides) in places.items():
+            value = value_of(slot, np.frombuffer(memory, "uint8", slot.nbytes, place), slot.shape)
+            own = state.setdefault(slot.tensor, {})
+            own[key_of(slot)] = value.as_strided(slot.shape, strides) if strides else value
         return state
 
 

@@ -7,9 +7,16 @@ import torch
 
 from kps.collectives import groups, objects, tensors
 from kps.collectives.request import Tensor
+from kps.errors import ConfigError
+from kps.frontends.torch import layout
 from kps.ops.torch import backend
 from kps.runtime import encoding, session
 from kps.runtime.groups import Group
+
+_LOADED_APART = (
+    "With shard_state, the root has only its own part of the optimizer's state, so a broadcast "
+    "cannot give the others theirs.\n  Load the same file on every worker."
+)
 
 
 class Variable:
@@ -68,7 +75,9 @@ def _broadcast_optimizer(
     if (
         shards := getattr(getattr(optimizer, "_kps", None), "shards", None)
     ) and not shards.is_apart:
-        with shards.apart():  # The first step notices if the workers have loaded different states.
+        if objects.broadcast_object(shards.origin, root, name=name, group=group) != shards.origin:
+            raise session.current().fail(ConfigError(_LOADED_APART))
+        with shards.apart():
             return _broadcast_optimizer(optimizer, root, name, group)
     is_root = session.rank() == root
     leaves, rebuild = backend.flatten(optimizer.state_dict() if is_root else None)
@@ -90,6 +99,7 @@ def _broadcast_optimizer(
     tensors.broadcast_variables(variables, root, name=name, group=group)
     if not is_root:
         optimizer.load_state_dict(state)
+        layout.lay_out_state(optimizer)
 
 
 def _outlined(leaf: Any) -> Any:
