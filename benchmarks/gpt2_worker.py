@@ -19,7 +19,7 @@ WORDS, PLACES, WIDTH, BLOCKS, HEADS = 50257, 1024, 768, 12, 12
 LENGTH, BATCH = 16, 12
 
 
-class Words(keras.layers.Layer):  # type: ignore[misc]
+class Words(keras.layers.Layer):
     """The table of words both embeds and scores them."""
 
     def __init__(self) -> None:

@@ -176,7 +176,7 @@ class Model:
     accumulators = accumulated_batches = metric_state = optimizer_layout = build_optimizers = _none
     batch_saves = set_states = set_best_weights = optimizer_kinds = confirm = restart_logs = _none
     make_up_best_weights = mark_logs = undo_logs = end_epoch = take_over = rejoin = _none
-    prepare = refresh = reset_metrics = finalize_weights = _none
+    prepare = refresh = reset_metrics = finalize_weights = keep_to = _none
     on_train_begin = on_train_batch_begin = on_train_end = _none
     results = merged_results = numbers_in = validate = _empty
     states = best_weights = layer_digests = outline = _empty
