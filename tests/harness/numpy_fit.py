@@ -159,7 +159,7 @@ class Model:
         np.savez(file := io.BytesIO(), *self.weights(), *self.optimizer_state(), **named)
         return file.getvalue()
 
-    def load(self, path, manifest):
+    def load(self, path, manifest, stored):
         variables = self.weights() + self.optimizer_state()
         for i, variable in enumerate(variables):
             variable.assign(np.load(path)[f"arr_{i}"])
