@@ -202,6 +202,11 @@ def test_a_variable_takes_a_value_of_another_shape():
     internals.held_shape.set(variable, (1,))
     internals.initialize(variable)(keras.ops.ones(1))
     assert variable.shape == tuple(internals.held_value(variable).shape) == (1,)
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="Only its variables go into such files.")
+def test_a_tensorflow_checkpoint_asks_each_variable():
+    variable = keras.Variable([1.0])
     with noting(calls := [], variable, internals.to_tf_checkpoint.name):
         tf.train.Checkpoint(variable=variable).write("ram://checkpoint")
     assert calls

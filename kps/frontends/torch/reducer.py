@@ -63,8 +63,8 @@ class Group:
         overlaps_forward: Whether gradients may stay in flight after the backward pass.
         steps_to_check: How many more steps may pass before the weights are compared.
         is_looped: Whether a `kps.Loop` has the optimizer.
-        is_sharded: Whether `step` needs only some of the mean. A pass then sends nothing, unless
-            the script has read a gradient in the step before, as by clipping.
+        is_sharded: Whether `step` needs only some of the mean. A pass then sends nothing, once
+            a step has shown that the script reads no gradient, as it would by clipping.
         before_pass: Called before a pass may exchange anything.
     """
 
@@ -79,7 +79,7 @@ class Group:
         self.before_pass: Callable[[], object] = lambda: None
         self.zero_grads, self.has_passed, self.sends, self.is_looped = 0, False, False, False
         self._passes_made, self._is_paused, self.steps_to_check = 0, False, 0
-        self.is_sharded = self.is_read = self._was_read = False
+        self.is_sharded, self.is_read, self._was_read = False, False, True
         self.unsent: set[int] | None = None
         self._key: object = None
         self._reducer: Reducer | None = None
@@ -160,8 +160,8 @@ class Group:
         self._passes_made, self.zero_grads = 0, self.zero_grads + 1
 
     def stepped(self) -> None:
+        self._was_read, self.is_read = self.is_read if self.has_passed else self._was_read, False
         self._passes_made, self.zero_grads, self.has_passed = 0, 0, False
-        self._was_read, self.is_read = self.is_read, False
         for weight in self.weights:
             weight.resume()
 
