@@ -64,9 +64,11 @@ RIGHT = [
     {"compile": "optimizer", "wrapper": "forward"},
     {"wrapper": "parallel", "uneven": True, "branches": True},
     {"looks": "loss", "passes": 2},
+    {"shard_state": True, "optimizers": 3, "branches": True, "no_sync": "all", "clip": "norm"},
 ]
 REFUSED = [
     ({"fault": "rate"}, "a learning rate that follows"),
+    ({"fault": "rate", "shard_state": True}, "a learning rate that follows"),
     ({"fault": "max_norm", "table": "small"}, "max_norm"),
     ({"fault": "unwrapped", "optimizers": 2}, "not wrapped"),
     ({"passes": 3, "uneven": True, "clip": "norm"}, "optimizer.synchronize()"),

@@ -63,8 +63,8 @@ class Group:
         overlaps_forward: Whether gradients may stay in flight after the backward pass.
         steps_to_check: How many more steps may pass before the weights are compared.
         is_looped: Whether a `kps.Loop` has the optimizer.
-        is_sharded: Whether `step` needs only some of the mean. A pass then sends nothing, once
-            a step has shown that the script reads no gradient, as it would by clipping.
+        is_sharded: Whether `step` needs only some of the mean. A pass then sends nothing, unless
+            the script has read a gradient in the step before, as by clipping.
         before_pass: Called before a pass may exchange anything.
     """
 
@@ -79,7 +79,7 @@ class Group:
         self.before_pass: Callable[[], object] = lambda: None
         self.zero_grads, self.has_passed, self.sends, self.is_looped = 0, False, False, False
         self._passes_made, self._is_paused, self.steps_to_check = 0, False, 0
-        self.is_sharded, self.is_read, self._was_read = False, False, True
+        self.is_sharded = self.is_read = self._was_read = False
         self.unsent: set[int] | None = None
         self._key: object = None
         self._reducer: Reducer | None = None
@@ -160,8 +160,8 @@ class Group:
         self._passes_made, self.zero_grads = 0, self.zero_grads + 1
 
     def stepped(self) -> None:
-        self._was_read, self.is_read = self.is_read if self.has_passed else self._was_read, False
         self._passes_made, self.zero_grads, self.has_passed = 0, 0, False
+        self._was_read, self.is_read = self.is_read, False
         for weight in self.weights:
             weight.resume()
 
@@ -198,6 +198,14 @@ class Group:
 
     def end_pass(self) -> None:
         self._passes_made = 0 if self.sends else self._passes_made + 1
+
+    def before_lookup(self, weight: Weight) -> None:
+        """Makes the meeting that a pass has put off, which brings what only others have."""
+        if self.reducer.is_put_off and not self._is_paused:
+            self.reducer.conclude()
+            self.reducer.meet(Point.PASS)
+        if self.has_passed:
+            self.before_use(weight, Use.READS)
 
     def before_use(self, weight: Weight, use: Use) -> None:
         reducer, needs_mean = self.reducer, use in (Use.READS, Use.CHANGES)
@@ -324,7 +332,7 @@ class Reducer:
         self._open: collections.deque[_Meeting] = collections.deque()
         self._end: weakref.ref[object] | None = None  # Alive during a pass.
         self._reached: dict[Group, bool] = {}  # In that pass, and whether it added to a gradient.
-        self.has_met = self._attends = False
+        self.has_met = self.is_put_off = self._attends = False
 
     def add(self, group: Group) -> None:
         group.number = self._added = self._added + 1
@@ -352,6 +360,7 @@ class Reducer:
         self, point: Point, steps: Sequence[Group] = (), wants_check: bool = False
     ) -> Decision:
         """Returns once all gradients have left. In `step` or `synchronize`, all must be there."""
+        self.is_put_off = False
         while True:
             self._report(point, steps if point == Point.STEP else self._active(), wants_check)
             decision = self._take_all()
@@ -377,6 +386,7 @@ class Reducer:
         self._end, self._reached = None, {}
         for group in groups:
             group.end_pass()
+            self.is_put_off |= group.is_sharded and not group.sends
         if not (senders := [group for group in groups if group.sends]):
             return
         # A worker that has sent everything is not needed by the others, and so need not wait.

@@ -19,7 +19,8 @@ import torch
 from kps.collectives.gradients import Options
 from kps.collectives.request import Request, Tensor
 from kps.engine.arrays import Array
-from kps.errors import ConfigError
+from kps.engine.library import OWNERS, Op
+from kps.errors import ConfigError, MismatchError
 from kps.frontends import hooks
 from kps.frontends.torch import internals, layout
 from kps.frontends.torch.flight import gradient_of
@@ -49,6 +50,10 @@ _OVERLAP = (
 _NOT_A_PIECE = (
     "With shard_state, optimizer.state has only this worker's values, but the {} of {} has been "
     "given another shape.\n  Change the state with state_dict and load_state_dict."
+)
+_OTHER_SETTINGS = (
+    "The optimizer's {} is {:g} on one worker and {:g} on another.\n  Give all the same. For "
+    "a learning rate that follows the loss, take the mean of that with kps.push_pull."
 )
 _COUNT = "count"  # The dtype of a slot that is a Python int.
 
@@ -161,6 +166,7 @@ class TorchShards(Shards):
             for i, whole in zip(places, wholes, strict=True) if done and not in_place else ():
                 values[i].copy_(whole)
 
+        comparing = self._compare_settings()
         # A bucket is updated while the next one's gradients and the last one's weights travel.
         for means in _means(exchanges, gradients, own, options, count):
             pieces = {i: exchanges.piece_of(i, values[i]) for i in means}
@@ -174,6 +180,7 @@ class TorchShards(Shards):
         for each in spreading:
             land(*each)
         torch.autograd.graph.increment_version(list(values.values()))
+        comparing()
         memory.give_back(division)
         local = [each.value for i, each in enumerate(self._variables) if not division.spans[i]]
         if local:
@@ -181,6 +188,29 @@ class TorchShards(Shards):
 
     def apart(self) -> contextlib.AbstractContextManager[None]:
         return hooks.replaced(self, "is_apart", True)
+
+    def _compare_settings(self) -> Callable[[], None]:
+        """Returns what finishes that. Owners with unlike rates show no drift, but are wrong."""
+        optimizer = self._optimizer
+        settings = [
+            (key, float(number))
+            for group in optimizer.param_groups
+            for key in optimizer.defaults
+            for number in backend.flatten(group.get(key))[0]
+            if isinstance(number, int | float | np.number | torch.Tensor)
+        ]
+        own = torch.tensor([number for _, number in settings], dtype=torch.float64, device="cpu")
+        request = Request(Op.MAX, [own, -own], "the optimizer's settings", OWNERS)
+        handles = backend.start([request])
+
+        def finish() -> None:
+            ((most, negated),), done = backend.wait([request], handles)
+            differs = ~torch.isclose(most, -negated, rtol=1e-6, atol=0)
+            for i in differs.nonzero().flatten().tolist() if done else ():
+                message = _OTHER_SETTINGS.format(settings[i][0], -negated[i], most[i])
+                raise self.require_job().fail(MismatchError(message))
+
+        return finish
 
     def _require_same_places(self) -> None:
         listed = (p for group in self._optimizer.param_groups for p in group["params"])

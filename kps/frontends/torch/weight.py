@@ -274,9 +274,9 @@ def _read(parameter: Tensor) -> Tensor:
     """Where a pass leaves the gradients each worker's own, no read may go past the subclass."""
     weight = known(parameter)
     owner = weight.owner if weight and weight.is_active else None
-    if owner and owner.is_sharded and owner.has_passed and not internals.is_in_backward():
+    if owner and owner.is_sharded and not internals.is_in_backward():
         with internals.as_plain_tensors():
-            owner.before_use(weight, Use.READS)
+            owner.before_lookup(weight)
     return gradient_of(parameter)
 
 
