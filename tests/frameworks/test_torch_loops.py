@@ -64,6 +64,7 @@ RIGHT = [
     {"compile": "optimizer", "wrapper": "forward"},
     {"wrapper": "parallel", "uneven": True, "branches": True},
     {"looks": "loss", "passes": 2},
+    {"shard_state": True, "looks": "first", "passes": 3, "norm": "torch", "seed": 1},
     {"shard_state": True, "optimizers": 3, "branches": True, "no_sync": "all", "clip": "norm"},
 ]
 REFUSED = [

@@ -132,7 +132,7 @@ class Loop:
         differs = self.uneven or (self.branches and is_late)
         # Rank 0 alone then waits for the mean, while the others scale or are in a collective.
         go_on = self.looks == "loss" or (self.looks == "first" and self.clip == "divide")
-        waits_alone = go_on and (is_late or self.extra != "none")
+        waits_alone = go_on and (is_late or self.shard_state or self.extra != "none")
         is_unclear = (uses and differs) or waits_alone
         is_summed_by_hand = self.gradients in ("added", "assigned") and self.passes > 1 and differs
         return self.fault != "none" or is_summed_by_hand or (is_unclear and not self.synchronize)
@@ -357,6 +357,8 @@ class _Run:
             kps.push_pull(torch.ones(()))
 
     def _clip(self):
+        if self.loop.clip == "none":  # With shard_state, even a look at `grad` sends the mean.
+            return
         clip, present = self.loop.clip, [p for p in self.trained if p.grad is not None]
         if clip == "norm":
             nn.utils.clip_grad_norm_(self.trained, 0.3)

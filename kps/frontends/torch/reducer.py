@@ -417,6 +417,7 @@ class Reducer:
             [group.zero_grads if group.has_passed else None for group in steps],
             any(w.has_more and not w.is_reported for g in groups.values() for w in g.weights),
             wants_check,
+            [number for number, group in groups.items() if group.is_sharded and group.is_read],
         )
         engine, data = session.current().engine, [np.frombuffer(own := report.encoded(), "uint8")]
         exchange = ArrayExchange(
@@ -452,6 +453,8 @@ class Reducer:
             group = meeting.groups.get(conflict.group)
             name = group.weights[conflict.position].name if group and group.weights else ""
             raise job.fail(MismatchError(str(conflict).format(name))) from None
+        for number in decision.read & meeting.groups.keys():  # All must send the next pass alike.
+            meeting.groups[number].is_read = True
         is_late = meeting.point == Point.STEP != decision.earliest
         count = float(first_with[meeting.report] not in decision.late) if decision.late else None
         for number, forms in decision.forms.items():

@@ -64,6 +64,7 @@ class Report(NamedTuple):
             where no backward pass has reached the group since then.
         has_more: Whether a gradient has grown since its bucket was sent.
         wants_check: Whether it is time to compare the workers' weights.
+        read: The sharded groups whose gradients the script has read since their last step.
     """
 
     point: int
@@ -72,6 +73,7 @@ class Report(NamedTuple):
     attempts: list[int | None]
     has_more: bool
     wants_check: bool
+    read: Sequence[int] = ()
 
     def encoded(self) -> bytes:
         point, gradients, *rest = self
@@ -91,6 +93,7 @@ class Decision(NamedTuple):
     earliest: int
     has_more: bool
     wants_check: bool
+    read: frozenset[int]
 
 
 class Conflict(MismatchError):
@@ -131,7 +134,8 @@ def decide(encoded: tuple[tuple[int, bytes], ...], has_zeros: bool) -> Decision:
             if form is not None:
                 forms.setdefault(group, {})[position] = form
     wants_check = any(report.wants_check for report in reports.values())
-    return Decision(forms, frozenset(late), earliest, has_more, wants_check)
+    read = frozenset(group for report in reports.values() for group in report.read)
+    return Decision(forms, frozenset(late), earliest, has_more, wants_check, read)
 
 
 def _decoded(data: bytes) -> Report:
