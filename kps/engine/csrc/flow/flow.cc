@@ -7,13 +7,12 @@
 
 namespace kps {
 
-Flow::Flow(const Plan& plan, Transport& transport, BlockPool& pool,
-           std::function<void(uint64_t)> on_done)
+Flow::Flow(const Plan& plan, Transport& transport, std::function<void(uint64_t)> on_done)
     : plan_(plan),
       transport_(transport),
       timeline_(plan, transport),
-      wide_(plan, transport, pool, timeline_, on_done),
-      on_host_(plan, transport, pool, timeline_, on_done) {}
+      wide_(plan, transport, timeline_, on_done),
+      on_host_(plan, transport, timeline_, on_done) {}
 
 void Flow::offer(const Shared& match, Offer offer, Tensors own) {
   Route& route = route_of(match->id);

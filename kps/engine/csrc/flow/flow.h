@@ -16,8 +16,7 @@ class Flow {
   using Shared = std::shared_ptr<const Match>;
 
   // `on_done` gets the id of each of this task's own exchanges, once this part of it is done.
-  Flow(const Plan& plan, Transport& transport, BlockPool& pool,
-       std::function<void(uint64_t)> on_done);
+  Flow(const Plan& plan, Transport& transport, std::function<void(uint64_t)> on_done);
 
   Window window() const { return wide_.pace.window(transport_.round_trip()); }
   Timeline& timeline() { return timeline_; }
@@ -41,11 +40,11 @@ class Flow {
   // Groups within a host have a route of their own, so that they never queue behind a slow link,
   // and their speed is not taken for that link's.
   struct Route {
-    Route(const Plan& plan, Transport& transport, BlockPool& pool, Timeline& timeline,
+    Route(const Plan& plan, Transport& transport, Timeline& timeline,
           std::function<void(uint64_t)> on_done)
         : worker(plan, transport, timeline, pace, std::move(on_done)),
-          relay(plan, transport, worker, pool),
-          server(plan, transport, pool, timeline) {}
+          relay(plan, transport, worker),
+          server(plan, transport, timeline) {}
 
     bool is_passing_data() const { return !relay.idle() || !server.idle(); }
     bool idle() const { return worker.idle() && !is_passing_data(); }

@@ -156,7 +156,7 @@ void Relay::push(Chunk& chunk) {
   const Match& match = *chunk.job->match;
   Bytes data;
   if (chunk.inputs.size() > 1) {
-    if (chunk.slot.size() == 0) chunk.slot = pool_.take(chunk.header.length);
+    if (chunk.slot.size() == 0) chunk.slot = transport_.block(chunk.header.length);
     reduce(match.within(*chunk.job->here), chunk.inputs, chunk.slot);
     data = chunk.slot;
   } else if (chunk.inputs.size() == 1) {
@@ -166,7 +166,7 @@ void Relay::push(Chunk& chunk) {
   if (match.codec) data = encoded(chunk, data);
   Header header = chunk.header.as(Type::kPush);
   if (!plan_.same_host(chunk.server, plan_.self)) {
-    const std::optional<Bytes> packed = packed_form(match, data, pool_);
+    const std::optional<Bytes> packed = packed_form(match, data, transport_);
     header.packed = packed.has_value();
     if (packed) data = *packed;
   }
@@ -182,7 +182,7 @@ Bytes Relay::encoded(Chunk& chunk, const Bytes& sum) {
   if (residuals && !job.is_matched) {
     chunk.residuals.assign(residuals, residuals + chunk.header.length / sizeof(float));
   }
-  const Bytes result = pool_.take(match.codec.encoded_size(chunk.header.length));
+  const Bytes result = transport_.block(match.codec.encoded_size(chunk.header.length));
   match.codec.encode(sum, (residuals ? job.here->factor : 1) / job.here->weight, residuals,
                      match.seed(chunk.header.offset, plan_.self), result.data());
   return result;
@@ -190,9 +190,9 @@ Bytes Relay::encoded(Chunk& chunk, const Bytes& sum) {
 
 Bytes Relay::landing(const Header& header) {
   Chunk& chunk = chunk_of(header);
-  if (header.packed) return pool_.take(std::min(header.payload, kMaxChunk));
+  if (header.packed) return transport_.block(std::min(header.payload, kMaxChunk));
   const Codec& codec = chunk.job->match->codec;
-  return codec ? pool_.take(codec.encoded_size(chunk.header.length)) : place_of_result(chunk);
+  return codec ? transport_.block(codec.encoded_size(chunk.header.length)) : place_of_result(chunk);
 }
 
 Bytes Relay::place_of_result(Chunk& chunk) {

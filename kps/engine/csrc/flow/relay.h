@@ -16,13 +16,8 @@ namespace kps {
 // each byte once. With one worker on the host, chunks go straight between tensors and sockets.
 class Relay {
  public:
-  Relay(const Plan& plan, Transport& transport, Worker& worker, BlockPool& pool)
-      : plan_(plan),
-        transport_(transport),
-        worker_(worker),
-        pool_(pool),
-        residuals_(plan),
-        offers_(transport) {
+  Relay(const Plan& plan, Transport& transport, Worker& worker)
+      : plan_(plan), transport_(transport), worker_(worker), residuals_(plan), offers_(transport) {
     for (int server = 0; server < plan.task_count(); ++server) loads_.emplace_back(plan, server);
   }
 
@@ -74,7 +69,6 @@ class Relay {
   const Plan& plan_;
   Transport& transport_;
   Worker& worker_;
-  BlockPool& pool_;
   Residuals residuals_;
   Offers offers_;
   std::vector<Load> loads_;  // By server.

@@ -133,14 +133,14 @@ void Server::grant() {
 Bytes Server::landing(const Header& header) {
   const auto chunk = chunks_.find({header.exchange, header.offset});
   if (chunk == chunks_.end() || header.packed)
-    return pool_.take(std::min(header.payload, kMaxChunk));
-  return pool_.take(chunk->second.match->codec.encoded_size(chunk->second.header.length));
+    return transport_.block(std::min(header.payload, kMaxChunk));
+  return transport_.block(chunk->second.match->codec.encoded_size(chunk->second.header.length));
 }
 
 void Server::on_push(int relay, const Header& header, Bytes data) {
   if (header.packed) {
     const Bytes packed =
-        std::exchange(data, pool_.take(std::min<uint64_t>(header.length, kMaxChunk)));
+        std::exchange(data, transport_.block(std::min<uint64_t>(header.length, kMaxChunk)));
     unpack(packed, data);
   }
   const Place place(header.exchange, header.offset);
@@ -173,7 +173,7 @@ void Server::sum_if_whole(Place place) {
   }
   const bool leaves_host = chunk.by_host.size() > 1 || !plan_.same_host(relay, plan_.self);
   const std::optional<Bytes> packed =
-      leaves_host ? packed_form(match, result, pool_) : std::nullopt;
+      leaves_host ? packed_form(match, result, transport_) : std::nullopt;
   *chunk.density = packed ? double(packed->size()) / result.size() : 1;
   for (const auto& [host, pushed] : chunk.by_host) {  // Any other host hears only that it is done.
     const bool is_wanted = match.is_for_host(plan_, host, reply.offset);
@@ -193,7 +193,7 @@ Bytes Server::combine(const Chunk& chunk, bool needs_own) {
     // A tensor or a slot may be in other use before the result is written to every socket.
     if (host != own_host || !needs_own) result = data;
   }
-  if (result.size() == 0) result = pool_.take(chunk.header.length);
+  if (result.size() == 0) result = transport_.block(chunk.header.length);
   if (inputs.size() > 1) {
     reduce(chunk.match->across_hosts(), inputs, result);
   } else {
@@ -205,7 +205,7 @@ Bytes Server::combine(const Chunk& chunk, bool needs_own) {
 Bytes Server::combine_encoded(const Chunk& chunk) {
   const Match& match = *chunk.match;
   const Header& header = chunk.header;
-  const Bytes result = pool_.take(match.codec.encoded_size(header.length));
+  const Bytes result = transport_.block(match.codec.encoded_size(header.length));
   if (match.codec.is_linear()) {
     std::vector<Bytes> inputs;
     Reduction how{KPS_FLOAT32, KPS_SUM, match.weight()};
@@ -216,7 +216,7 @@ Bytes Server::combine_encoded(const Chunk& chunk) {
     reduce(how, inputs, result);
     return result;
   }
-  const Bytes sum = pool_.take(header.length);
+  const Bytes sum = transport_.block(header.length);
   const Seed seed = match.seed(header.offset, plan_.task_count());
   for (const Match::Host& host : match.hosts) {
     const double factor = match.codec.has_feedback() ? 1 : host.factor;

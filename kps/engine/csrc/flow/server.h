@@ -17,10 +17,9 @@ namespace kps {
 // next, and memory is bounded.
 class Server {
  public:
-  Server(const Plan& plan, Transport& transport, BlockPool& pool, Timeline& timeline)
+  Server(const Plan& plan, Transport& transport, Timeline& timeline)
       : plan_(plan),
         transport_(transport),
-        pool_(pool),
         timeline_(timeline),
         residuals_(plan),
         weights_(plan),
@@ -71,7 +70,6 @@ class Server {
 
   const Plan& plan_;
   Transport& transport_;
-  BlockPool& pool_;
   Timeline& timeline_;
   Residuals residuals_;
   Weights weights_;

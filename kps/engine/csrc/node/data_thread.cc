@@ -22,8 +22,8 @@ DataThread::DataThread(const Plan& plan, int number, KeptLinks kept, Counters& c
                        Reports reports)
     : plan_(for_thread(plan, number)),
       reports_(std::move(reports)),
-      mesh_(plan_, std::move(kept), poller_, *this, counters),
-      flow_(plan_, mesh_, pool_, reports_.done) {}
+      transport_(Transport::make(plan_, std::move(kept), poller_, *this, counters)),
+      flow_(plan_, *transport_, reports_.done) {}
 
 void DataThread::start() {
   thread_ = std::thread([this] { run(); });
@@ -33,8 +33,8 @@ void DataThread::run() {
   leave_signals_to_python();
   pthread_setname_np(pthread_self(), "kps-data");
   try {
-    mesh_.links().dial();
-    while (!stopping_ && !mesh_.closed()) turn();
+    transport_->dial();
+    while (!stopping_ && !transport_->closed()) turn();
   } catch (...) {
     reports_.failed(current_failure());
   }
@@ -43,22 +43,22 @@ void DataThread::run() {
 }
 
 void DataThread::turn() {
-  mesh_.poll(busy_ ? 0 : next_tick_ - now());
+  transport_->poll(busy_ ? 0 : next_tick_ - now());
   for (const Mailbox::Letter& letter : mailbox_.take()) letter();
   if (now() >= next_tick_) {  // Seldom, since the engine's thread notices a lost peer anyway.
     next_tick_ = now() + std::min({1.0, plan_.peer_timeout / 10, plan_.stall_timeout / 10});
-    mesh_.tick();
+    transport_->tick();
     flow_.tick();
     if (plan_.tracing) flow_.timeline().send();
   }
-  if (mesh_.connected() && !connected_.exchange(true)) reports_.changed();
+  if (transport_->connected() && !connected_.exchange(true)) reports_.changed();
   do {
     if (connected_) flow_.grant();
     if (released_ && flow_.idle() && !std::exchange(said_goodbye_, true)) {
       flow_.timeline().send();
-      mesh_.say_goodbye();
+      transport_->say_goodbye();
     }
-  } while (mesh_.flush());
+  } while (transport_->flush());
   busy_ = connected_ && flow_.can_grant();
 }
 
@@ -89,7 +89,7 @@ void DataThread::call(std::function<void(Flow&)> work) {
 
 void DataThread::admit(Fd fd, bool is_tcp) {
   const auto held = std::make_shared<Fd>(std::move(fd));
-  deliver([this, held, is_tcp] { mesh_.links().admit(std::move(*held), is_tcp); });
+  deliver([this, held, is_tcp] { transport_->admit(std::move(*held), is_tcp); });
 }
 
 void DataThread::release() {

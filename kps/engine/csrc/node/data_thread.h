@@ -3,9 +3,10 @@
 #include <atomic>
 #include <thread>
 
+#include "base/failure.h"
 #include "base/mailbox.h"
 #include "flow/flow.h"
-#include "transport/mesh.h"
+#include "transport/transport.h"
 
 namespace kps {
 
@@ -34,9 +35,9 @@ class DataThread final : Transport::Receiver {
   bool connected() const { return connected_; }
   bool has_ended() const { return ended_; }
 
-  // Ends it at once. Only after that may its links be touched.
+  // Ends it at once. Only after that may its transport be touched.
   void stop();
-  Links& links() { return mesh_.links(); }
+  Transport& transport() { return *transport_; }
 
  private:
   void run();
@@ -48,8 +49,7 @@ class DataThread final : Transport::Receiver {
   const Plan plan_;
   const Reports reports_;
   Poller poller_;
-  BlockPool pool_{kMaxChunk};  // Before the mesh, whose frames hold its blocks.
-  Mesh mesh_;
+  const std::unique_ptr<Transport> transport_;
   Flow flow_;
   double next_tick_ = 0;
   bool busy_ = true, released_ = false, said_goodbye_ = false;

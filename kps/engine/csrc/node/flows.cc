@@ -5,21 +5,21 @@
 
 namespace kps {
 
-Flows::Flows(const Plan& plan, Listeners listeners, KeptLinks& kept, Poller& poller, Mesh& mesh,
-             BlockPool& pool, std::function<void(const Match&)> on_done)
+Flows::Flows(const Plan& plan, Listeners listeners, KeptLinks& kept, Poller& poller,
+             Transport& transport, std::function<void(const Match&)> on_done)
     : plan_(plan),
       poller_(poller),
-      mesh_(mesh),
+      transport_(transport),
       on_done_(std::move(on_done)),
       door_(plan, std::move(listeners), poller,
             [this](int thread, Fd fd, bool is_tcp) {
-              if (thread == 0) return mesh_.links().admit(std::move(fd), is_tcp);
+              if (thread == 0) return transport_.admit(std::move(fd), is_tcp);
               others_[thread - 1]->admit(std::move(fd), is_tcp);
             }),
-      first_(plan, mesh, pool, [this](uint64_t id) { on_part_done(id); }) {
+      first_(plan, transport, [this](uint64_t id) { on_part_done(id); }) {
   for (int number = 1; number < plan.threads; ++number) {
     others_.push_back(std::make_unique<DataThread>(plan, number, take_links_of(number, kept),
-                                                   mesh.counters(), reports()));
+                                                   transport.counters(), reports()));
   }
 }
 
@@ -30,7 +30,7 @@ DataThread::Reports Flows::reports() {
   };
   return {[this, post](uint64_t id) { post([this, id] { on_part_done(id); }); },
           [this, post](Type type, Bytes payload) {
-            post([this, type, payload] { mesh_.tell(kNegotiator, type, payload); });
+            post([this, type, payload] { transport_.tell(kNegotiator, type, payload); });
           },
           [post](Failure failure) { post([failure] { throw failure; }); },
           [this] { poller_.wake(); }};
@@ -39,14 +39,14 @@ DataThread::Reports Flows::reports() {
 void Flows::dial() {
   door_.open();
   for (const auto& other : others_) other->start();
-  mesh_.links().dial();
+  transport_.dial();
 }
 
 void Flows::read_reports() {
   if (!others_.empty()) {
     for (const Mailbox::Letter& letter : reports_.take()) letter();
   }
-  if (connected_ || !mesh_.connected()) return;
+  if (connected_ || !transport_.connected()) return;
   connected_ = std::all_of(others_.begin(), others_.end(), std::mem_fn(&DataThread::connected));
   if (connected_) door_.close();
 }
@@ -114,24 +114,21 @@ bool Flows::wind_up() {
 
 std::set<int> Flows::stop() {
   door_.close();
-  std::set<int> doubted = mesh_.links().doubted();
+  std::set<int> doubted = transport_.doubted();
   for (const auto& other : others_) {
     other->stop();
-    doubted.merge(other->links().doubted());
+    doubted.merge(other->transport().doubted());
   }
-  for (int peer : doubted) {
-    mesh_.links().doubt(peer);
-    for (const auto& other : others_) other->links().doubt(peer);
-  }
-  for (const auto& other : others_) other->links().retire();
+  transport_.retire(doubted);
+  for (const auto& other : others_) other->transport().retire(doubted);
   return doubted;
 }
 
 KeptLinks Flows::take_kept() {
-  KeptLinks kept = mesh_.links().take_kept();
+  KeptLinks kept = transport_.take_kept();
   for (const auto& other : others_) {
     other->stop();
-    for (KeptLink& link : other->links().take_kept()) kept.push_back(std::move(link));
+    for (KeptLink& link : other->transport().take_kept()) kept.push_back(std::move(link));
   }
   return kept;
 }

@@ -14,9 +14,10 @@ namespace kps {
 // they are done. The first flow runs on the engine's thread, which is the one that calls this.
 class Flows {
  public:
-  // `mesh` is the first flow's. `on_done` gets each exchange's match, just before that is finished.
-  Flows(const Plan& plan, Listeners listeners, KeptLinks& kept, Poller& poller, Mesh& mesh,
-        BlockPool& pool, std::function<void(const Match&)> on_done);
+  // `transport` is the first flow's. `on_done` gets each exchange's match, just before that is
+  // finished.
+  Flows(const Plan& plan, Listeners listeners, KeptLinks& kept, Poller& poller,
+        Transport& transport, std::function<void(const Match&)> on_done);
 
   Flow& first() { return first_; }
   void dial();
@@ -53,7 +54,7 @@ class Flows {
 
   const Plan& plan_;
   Poller& poller_;
-  Mesh& mesh_;
+  Transport& transport_;
   const std::function<void(const Match&)> on_done_;
   Door door_;
   Flow first_;

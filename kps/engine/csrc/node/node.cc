@@ -66,18 +66,18 @@ void Node::wake() {
 }
 
 bool Node::turn(double most_seconds) {
-  Mesh& mesh = roles_->mesh();
+  Transport& transport = roles_->transport();
   bool happened = false;
   try {
     if (!std::exchange(dialled_, true)) roles_->flows().dial();
-    happened = mesh.poll(busy_ ? 0 : std::min(most_seconds, next_tick_ - now())) || busy_;
+    happened = transport.poll(busy_ ? 0 : std::min(most_seconds, next_tick_ - now())) || busy_;
     if (now() >= next_tick_) {
       next_tick_ = now() + std::min({0.25, plan_.peer_timeout / 10, plan_.stall_timeout / 10});
       if (!failed_) roles_->tick();
       if (!failed_) check_interrupt();
     }
     if (failed_) {
-      busy_ = mesh.flush();
+      busy_ = transport.flush();
     } else {
       if (!running_) roles_->flows().read_reports();
       if (roles_->flows().connected() && !std::exchange(running_, true)) {
@@ -91,12 +91,12 @@ bool Node::turn(double most_seconds) {
     std::exchange(failed_, true) ? void(ended_ = true) : fail(current_failure());
     busy_ = false;
   }
-  ended_ |= mesh.closed();
+  ended_ |= transport.closed();
   return happened;
 }
 
 bool Node::needs_turning() {
-  return busy_ || failed_ || ended_ || roles_->is_waiting() || roles_->mesh().has_output();
+  return busy_ || failed_ || ended_ || roles_->is_waiting() || roles_->transport().has_output();
 }
 
 void Node::help(const Exchange& exchange) {
@@ -154,7 +154,7 @@ void Node::take_mail() {
   if (leaving_ && submitted_.empty())
     roles_->leave(stays_ || (store_->is_in_use && plan_.tasks[plan_.self].holds_tables));
   if (survey_) roles_->witness().ask(*std::exchange(survey_, std::nullopt));
-  if (std::exchange(giving_notice_, false)) roles_->mesh().tell(kNegotiator, Type::kNotice);
+  if (std::exchange(giving_notice_, false)) roles_->transport().tell(kNegotiator, Type::kNotice);
   if (const std::optional<int> task = roles_->gave_notice()) {
     has_notice_ = true;
     if (!heeds_notices_) {
@@ -175,8 +175,8 @@ void Node::check_interrupt() {
 void Node::fail(Failure failure) {
   std::set<int> doubted = roles_->flows().stop();
   if (running_) roles_->witness().give_last_account(failure);
-  roles_->mesh().abort(encode(Reason{failure.kind, failure.culprit, failure.message}));
-  roles_->mesh().flush();
+  roles_->transport().abort(encode(Reason{failure.kind, failure.culprit, failure.message}));
+  roles_->transport().flush();
   std::vector<std::shared_ptr<Exchange>> exchanges = roles_->give_up();
   if (const auto begun = std::exchange(beginning_, nullptr); begun && !begun->is_over()) {
     if (!std::count(exchanges.begin(), exchanges.end(), begun)) exchanges.push_back(begun);

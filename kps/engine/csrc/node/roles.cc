@@ -13,18 +13,19 @@ constexpr double kOfferSeconds = 0.2;
 Roles::Roles(const Plan& plan, Listeners listeners, KeptLinks kept, Poller& poller,
              Counters& counters, Board& board, Store& store, Chores& chores)
     : plan_(plan),
-      mesh_(plan, take_links_of(0, kept), poller, *this, counters),
-      flows_(plan, std::move(listeners), kept, poller, mesh_, pool_,
+      transport_(Transport::make(plan, take_links_of(0, kept), poller, *this, counters)),
+      flows_(plan, std::move(listeners), kept, poller, *transport_,
              [this](const Match& match) {
                if (match.id & kOffered) side_in(match.key.group).offerer.on_done(match.id);
              }),
-      courier_(plan, mesh_, store, chores),
-      witness_(plan, mesh_, board,
+      courier_(plan, *transport_, store, chores),
+      witness_(plan, *transport_, board,
                {[this] { return pending(); }, [this] { return negotiations_.account(); }}),
-      negotiations_(plan, mesh_) {}
+      negotiations_(plan, *transport_) {}
 
 Roles::Side& Roles::side_in(const Ranks& group) {
-  return sides_.try_emplace(group, plan_, mesh_, flows_.first().timeline(), group).first->second;
+  return sides_.try_emplace(group, plan_, *transport_, flows_.first().timeline(), group)
+      .first->second;
 }
 
 bool Roles::is_waiting() const {
@@ -93,7 +94,7 @@ void Roles::on_frame(int peer, const Header& header, Bytes payload) {
       if (timeline_file_) timeline_file_->add(peer, decode<Trace>(payload));
       return;
     case Type::kNotice: gave_notice_ = peer; return;
-    case Type::kStall: return void(++mesh_.counters().stalls);
+    case Type::kStall: return void(++transport_->counters().stalls);
     case Type::kRelease: released_ = true; return;
     case Type::kWarning:
       if (plan_.warnings) std::fprintf(stderr, "kps: %s\n", std::string(payload.view()).c_str());
@@ -147,14 +148,14 @@ void Roles::leave(bool stays) {
     if (plan_.place_in(group, plan_.self) >= 0) side.offerer.report_progress();
   }
   for (int negotiator : std::set{kNegotiator, plan_.workers_beside(plan_.self)[0]}) {
-    mesh_.tell(negotiator, Type::kLeave, encode(uint8_t{stays}));
+    transport_->tell(negotiator, Type::kLeave, encode(uint8_t{stays}));
   }
 }
 
 bool Roles::advance() {
   flows_.read_reports();
-  if (!flows_.connected()) return mesh_.flush();
-  if (plan_.self != kNegotiator && mesh_.has_left(kNegotiator) && !released_) {
+  if (!flows_.connected()) return transport_->flush();
+  if (plan_.self != kNegotiator && transport_->has_left(kNegotiator) && !released_) {
     if (is_waiting()) {
       throw Failure(KPS_PEER_LOST, text(plan_.who(kNegotiator), " has finished and left the job."),
                     kNegotiator);
@@ -167,21 +168,21 @@ bool Roles::advance() {
         (plan_.self != kNegotiator || negotiations_.outlived_the_released())) {
       said_goodbye_ = true;
       flows_.first().timeline().send();
-      mesh_.say_goodbye();
+      transport_->say_goodbye();
     }
-  } while (mesh_.flush());
+  } while (transport_->flush());
   return flows_.first().can_grant();
 }
 
 void Roles::tick() {
-  mesh_.tick();
+  transport_->tick();
   witness_.tick();
   courier_.tick();
   const double due = now() - std::min(kOfferSeconds, plan_.stall_timeout / 10);
   for (auto& entry : sides_) entry.second.offerer.announce_older_than(due);
-  if (std::exchange(has_used_group_, false)) mesh_.tell(kNegotiator, Type::kBusy);
+  if (std::exchange(has_used_group_, false)) transport_->tell(kNegotiator, Type::kBusy);
   negotiations_.tick();
-  if (mesh_.connected()) flows_.first().timeline().send();
+  if (transport_->connected()) flows_.first().timeline().send();
   flows_.first().tick();
 }
 

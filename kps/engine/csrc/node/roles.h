@@ -9,7 +9,7 @@
 #include "node/flows.h"
 #include "status/witness.h"
 #include "tables/courier.h"
-#include "transport/mesh.h"
+#include "transport/transport.h"
 
 namespace kps {
 
@@ -20,7 +20,7 @@ class Roles : Transport::Receiver {
   Roles(const Plan& plan, Listeners listeners, KeptLinks kept, Poller& poller, Counters& counters,
         Board& board, Store& store, Chores& chores);
 
-  Mesh& mesh() { return mesh_; }
+  Transport& transport() { return *transport_; }
   Flows& flows() { return flows_; }
   Witness& witness() { return witness_; }
   Courier& courier() { return courier_; }
@@ -54,8 +54,7 @@ class Roles : Transport::Receiver {
   std::vector<std::shared_ptr<Exchange>> pending() const;
 
   const Plan& plan_;
-  BlockPool pool_{kMaxChunk};  // Before the mesh, whose frames hold its blocks.
-  Mesh mesh_;
+  const std::unique_ptr<Transport> transport_;
   Flows flows_;
   std::map<Ranks, Side> sides_;
   Courier courier_;

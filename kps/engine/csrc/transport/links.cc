@@ -17,14 +17,6 @@ constexpr size_t kTrialBytes = 20 << 10;
 
 }  // namespace
 
-KeptLinks take_links_of(int thread, KeptLinks& kept) {
-  KeptLinks own;
-  for (KeptLink& each : kept) {
-    if (each.link && each.thread == thread) own.push_back(std::move(each));
-  }
-  return own;
-}
-
 Links::Links(const Plan& plan, KeptLinks kept, Poller& poller, Connection::Handler& handler,
              Counters& counters)
     : plan_(plan),
@@ -120,7 +112,7 @@ Link& Links::add(Fd fd, bool is_tcp, bool dials) {
   }
   if (dials) channel->begin_with(plan_.thread);
   return *links_.emplace_back(
-      std::make_unique<Link>(std::move(channel), poller_, handler_, counters_));
+      std::make_shared<Link>(std::move(channel), poller_, handler_, counters_));
 }
 
 void Links::admit(Fd fd, bool is_tcp) {

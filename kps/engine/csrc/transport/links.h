@@ -10,6 +10,7 @@
 #include "transport/arena.h"
 #include "transport/connection.h"
 #include "transport/handshake.h"
+#include "transport/kept_links.h"
 #include "transport/plan.h"
 #include "transport/socket.h"
 
@@ -24,18 +25,6 @@ struct Link : Connection {
   bool up = false, on_trial = false;  // On trial until a large frame has come over it.
   bool is_inherited = false;          // From an earlier generation.
 };
-
-// A data link between hosts that has outlived its generation. Links within a host never do: a
-// worker that was left out while frozen may still write to their shared memory.
-struct KeptLink {
-  std::unique_ptr<Link> link;
-  std::string incarnation;  // The peer's.
-  bool is_dialler;
-  int thread;
-};
-using KeptLinks = std::vector<KeptLink>;
-
-KeptLinks take_links_of(int thread, KeptLinks& kept);
 
 // Makes all connections of one thread, and owns them. The later task of a pair dials. A kept link
 // takes the place of a new one, and is proved in the same way.
@@ -53,7 +42,7 @@ class Links {
   std::set<int> doubted() const;
   void doubt(int peer) { doubted_.insert(peer); }
 
-  const std::vector<std::unique_ptr<Link>>& all() const { return links_; }
+  const std::vector<std::shared_ptr<Link>>& all() const { return links_; }
   Link* to(int peer, int lane) const { return by_peer_[peer][lane + 1]; }
   const std::vector<std::pair<Link*, RingChannel*>>& rings() const { return rings_; }
   Arena* arena_of(int rank) const { return arenas_[rank].get(); }
@@ -93,7 +82,7 @@ class Links {
   Counters& counters_;
 
   std::vector<std::unique_ptr<Arena>> arenas_;  // Before the links, whose frames hold its slots.
-  std::vector<std::unique_ptr<Link>> links_;
+  std::vector<std::shared_ptr<Link>> links_;
   std::vector<std::vector<Link*>> by_peer_;
   std::vector<std::pair<int, int>> expected_;  // Peer and lane.
   size_t made_ = 0;

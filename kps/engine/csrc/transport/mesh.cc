@@ -194,9 +194,13 @@ void Mesh::say_goodbye() {
   }
 }
 
+void Mesh::retire(const std::set<int>& doubted) {
+  for (int peer : doubted) links_.doubt(peer);
+  links_.retire();
+}
+
 void Mesh::abort(const Bytes& reason) {
   close_due_ = running_time() + kAbortSeconds;
-  links_.retire();  // Their frames point into tensors that are about to be given back.
   for (const auto& link : links_.all()) {
     if (!link->active()) continue;
     tell(link->peer, Type::kAbort, reason);

@@ -17,13 +17,10 @@ class Mesh final : public Transport, Connection::Handler {
  public:
   Mesh(const Plan& plan, KeptLinks kept, Poller& poller, Receiver& receiver, Counters& counters);
 
-  Links& links() { return links_; }
-  bool connected() const { return links_.connected(); }
-
-  // What is told to this very task arrives in `flush`, as does all that a later thread tells.
   void tell(int peer, Type type, Bytes payload = {}) override;
   void send(int peer, Header header, Bytes payload = {}) override;
   void let_go_of(uint64_t exchange) override;
+  Bytes block(uint64_t size) override { return pool_.take(size); }
   Bytes lendable(uint64_t size) override { return links_.arena_of(plan_.self)->take(size); }
   void lend(int peer, Header header, const Bytes& memory) override;
   bool has_left(int peer) override;
@@ -31,18 +28,19 @@ class Mesh final : public Transport, Connection::Handler {
   double round_trip() const override { return links_.round_trip(); }
   Counters& counters() override { return counters_; }
 
-  // Waits at most `seconds` for frames or for a wake-up, and returns whether anything happened.
-  bool poll(double seconds);
-  // Returns whether it delivered frames to this task, which may have queued more.
-  bool flush();
-  bool has_output() const;
-  // Sends heartbeats, and throws if a peer is lost.
-  void tick();
-
-  // Two ways to end. Both then wait, for a bounded time, until `closed`.
-  void say_goodbye();
-  void abort(const Bytes& reason);
-  bool closed() const;
+  void dial() override { links_.dial(); }
+  void admit(Fd fd, bool is_tcp) override { links_.admit(std::move(fd), is_tcp); }
+  bool connected() const override { return links_.connected(); }
+  bool poll(double seconds) override;
+  bool flush() override;
+  bool has_output() const override;
+  void tick() override;
+  std::set<int> doubted() const override { return links_.doubted(); }
+  void retire(const std::set<int>& doubted) override;
+  void say_goodbye() override;
+  void abort(const Bytes& reason) override;
+  bool closed() const override;
+  KeptLinks take_kept() override { return links_.take_kept(); }
 
  private:
   Link& data_link(int peer, int lane);
@@ -56,6 +54,7 @@ class Mesh final : public Transport, Connection::Handler {
   Poller& poller_;
   Receiver& receiver_;
   Counters& counters_;
+  BlockPool pool_{kMaxChunk};  // Before the links, whose frames hold its blocks.
   Links links_;
 
   std::deque<std::pair<Header, Bytes>> to_self_;

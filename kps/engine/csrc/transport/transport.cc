@@ -1,0 +1,12 @@
+#include "transport/transport.h"
+
+#include "transport/mesh.h"
+
+namespace kps {
+
+std::unique_ptr<Transport> Transport::make(const Plan& plan, KeptLinks kept, Poller& poller,
+                                           Receiver& receiver, Counters& counters) {
+  return std::make_unique<Mesh>(plan, std::move(kept), poller, receiver, counters);
+}
+
+}  // namespace kps
