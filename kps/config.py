@@ -17,6 +17,7 @@ from kps.log import logger
 LAUNCHER_PREFIX = "KPS_RUN_"
 # Set where `kps run` has made up the secret, which its user then does not know.
 MADE_SECRET_VARIABLE = LAUNCHER_PREFIX + "MADE_SECRET"
+APART_VARIABLE = LAUNCHER_PREFIX + "APART"  # Set where each process stands for a host.
 OWN_VARIABLES = LAUNCHER_PREFIX + "OWN"  # See kps.cluster.torch_ranks.
 # The value of KPS_SECRET that opens a job on purpose.
 NO_SECRET = "none"
@@ -167,6 +168,15 @@ def _find_secret(keywords: Mapping[str, object], file: Path | None) -> str:
         ) from None
 
 
+def _transport_of_byteps() -> str:
+    """BytePS takes a switch, or the name of one of its transports."""
+    role, given = (untyped(os.environ.get(name, "")) for name in ("DMLC_ROLE", "DMLC_ENABLE_RDMA"))
+    is_rdma = _SWITCH | {"": False, "zmq": False, "ibverbs": True, "fabric": True, "ucx": True}
+    if role and given.lower() not in is_rdma:
+        raise ConfigError(f"DMLC_ENABLE_RDMA is {given!r}, but must be 1, ibverbs or 0.")
+    return "rdma" if role and is_rdma[given.lower()] else "auto"
+
+
 def _default_cache_dir() -> Path:
     return _path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "kps"
 
@@ -181,7 +191,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "job_id": str,
     "encrypt": _switch,
     "threads": _threads,
-    "transport": _one_of("auto", "tcp"),
+    "transport": _one_of("auto", "tcp", "rdma"),
     "data_port": _port,
     "metrics_port": _port,
     "cache_dir": _path,
@@ -231,7 +241,16 @@ class Settings:
             except ValueError as expected:
                 raise ConfigError(f"{source} is {given!r}, but must be {expected}.") from None
         values["secret"] = _find_secret(keywords, values.get("secret_file"))
+        values["transport"] = values.get("transport") or _transport_of_byteps()
         return cls(**values)
+
+    @property
+    def rdma(self) -> bool:
+        return self.transport == "rdma"
+
+    @property
+    def shares_memory(self) -> bool:
+        return self.transport != "tcp" and not os.environ.get(APART_VARIABLE)
 
     def configure_logging(self) -> None:
         logger.setLevel(logging.getLevelNamesMapping()[self.log_level.upper()])

@@ -104,6 +104,12 @@ def pytest_collection_modifyitems(config, items):
     slow = _listed("slow.txt")
     for item in (item for item in items if item.nodeid.startswith(slow)):
         item.add_marker("slow")
+    if config.getoption("--over-rdma"):
+        for start in (chosen := _listed("over_rdma.txt")):
+            is_there = any(item.nodeid.startswith(start) for item in items)
+            assert is_there or config.args != ["tests"], f"over_rdma.txt names no test with {start}"
+        if config.args == ["tests"]:
+            items[:] = [item for item in items if item.nodeid.startswith(chosen)]
     if BACKEND != "tensorflow":
         left_out = _listed("tensorflow_only.txt")
         # JAX compiles by default, and `test_retrace_on_one_worker` covers torch.compile.
@@ -129,11 +135,18 @@ def pytest_sessionfinish():
 
 
 def pytest_configure(config):
+    if config.getoption("--over-rdma"):
+        os.environ["TEST_OVER_RDMA"] = "1"
     if path := config.getoption("--ledger"):
         config.pluginmanager.register(Ledger(path, BACKEND))
 
 
 def pytest_addoption(parser):
+    parser.addoption(
+        "--over-rdma",
+        action="store_true",
+        help="Run the tests named, or those of over_rdma.txt, on libfabric's tcp provider.",
+    )
     parser.addoption("--ledger", help="A file through which runs on several back ends share tests.")
     parser.addoption("--programs", type=int, default=36, help="How many random programs to run.")
     parser.addoption("--scripts", type=int, default=24, help="How many of them under the one line.")

@@ -5,6 +5,7 @@ import dataclasses
 import json
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from kps import config
 from kps.cli import machine_checks
@@ -12,6 +13,7 @@ from kps.cli.machine_checks import Check
 from kps.cluster.resolver import resolve
 from kps.cluster.tasks import SERVING_TYPES, Cluster, Task
 from kps.control import network
+from kps.engine import rdma
 from kps.engine.library import Op
 from kps.errors import KpsError
 from kps.runtime import surroundings
@@ -48,6 +50,7 @@ def _checks(local: bool) -> Iterator[Check]:
         return
     settings.configure_logging()
     yield from machine_checks.run(trains=cluster.me.type not in SERVING_TYPES)
+    yield _rdma(settings)
     size = "a job of one" if cluster.alone else f"one of {len(cluster.tasks)} tasks"
     doubt = surroundings.of_job_of_one(cluster)
     yield Check("launch environment", "warn" if doubt else "ok", f"{cluster.me}, {size}.", doubt)
@@ -59,6 +62,24 @@ def _checks(local: bool) -> Iterator[Check]:
         if not config.environment().get("KPS_START_TIMEOUT"):
             settings = dataclasses.replace(settings, start_timeout=_WAIT_SECONDS)
         yield _joint_push_pull(cluster, dataclasses.replace(settings, metrics_port=0))
+
+
+def _rdma(settings: config.Settings) -> Check:
+    try:
+        device = rdma.require(settings) if settings.rdma else rdma.device()
+    except KpsError as error:
+        check = Check.of_error("RDMA", error)
+        if settings.rdma:
+            return check
+        if not any(Path("/sys/class/infiniband").glob("*")):
+            return Check("RDMA", "skip", "this machine has no such device.")
+        return dataclasses.replace(check, status="warn")
+    if settings.rdma:
+        return Check("RDMA", "ok", f"{device}.")
+    if not device.is_card:
+        return Check("RDMA", "skip", f"there is only {device}.")
+    advice = "If you trust the network, set KPS_TRANSPORT=rdma and KPS_ENCRYPT=0 on every task."
+    return Check("RDMA", "ok", f"{device} is there, but data goes over TCP. {advice}")
 
 
 def _way_to(task: Task) -> Check:
@@ -84,8 +105,9 @@ def _joint_push_pull(cluster: Cluster, settings: config.Settings) -> Check:
         return dataclasses.replace(
             check, fix=f"{check.fix} `kps doctor` must run on every task, or with --local."
         )
-    hidden = " Data between hosts is encrypted." if job.plan.tls_key else ""
-    return Check(name, "ok", f"{job.size} workers got the right sum.{hidden}")
+    way = "is encrypted" if job.plan.tls_key else "went by RDMA" if job.plan.rdma else ""
+    said = f" Data between hosts {way}." if way else ""
+    return Check(name, "ok", f"{job.size} workers got the right sum.{said}")
 
 
 def _sums_right(job: Job) -> bool:

@@ -28,8 +28,9 @@ def job(
     extra: dict[str, str],
 ) -> list[Launch]:
     """A whole job. Its ports stay reserved until `stack` closes."""
-    environment = shared_by(workers) | extra | ({} if servers is None else {"KPS_TRANSPORT": "tcp"})
-    environment |= nesting.for_own_job()
+    environment = shared_by(workers) | extra | nesting.for_own_job()
+    if servers is not None:
+        environment[config.APART_VARIABLE] = "1"
     counts = {"worker": workers, "ps": servers or 0}
     _refuse_crowd(sum(counts.values()))
     cluster = {kind: [_reserve(stack) for _ in range(n)] for kind, n in counts.items() if n}

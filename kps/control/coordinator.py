@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from kps.cluster.tasks import Cluster
 from kps.control import origin
-from kps.control.messages import Join, Message, Refuse, Roster, Start, Waiting, encryption_differs
+from kps.control.messages import Join, Message, Refuse, Roster, Start, Waiting, links_differ
 
 Replies = list[tuple[bytes, Message]]
 
@@ -50,6 +50,7 @@ class Coordinator:
         min_workers: int = 0,
         encrypts: bool = False,
         secret: str = "",
+        rdma: bool = False,
     ) -> None:
         self.last_arrival, self.failure = 0.0, ""
         self._secret = secret
@@ -57,7 +58,7 @@ class Coordinator:
         self.excused: set[str] = set()
         self._name = cluster.me.name
         self._digest = cluster.digest()
-        self._version, self._encrypts = version, encrypts
+        self._version, self._encrypts, self._rdma = version, encrypts, rdma
         self._forget_after = forget_after
         self._min_workers, self._dynamic = min_workers, cluster.dynamic
         listed = () if cluster.dynamic else cluster.tasks
@@ -191,8 +192,8 @@ class Coordinator:
         if join.min_workers != self._min_workers:
             theirs, ours = (count or "not set" for count in (join.min_workers, self._min_workers))
             return f"its KPS_MIN_WORKERS is {theirs}, and that of {self._name} is {ours}"
-        if member.encrypts != self._encrypts:
-            return encryption_differs(member.encrypts, self._name)
+        if why := links_differ(member, self._encrypts, self._rdma, self._name):
+            return why
         return origin.difference(join.origin, self._origin(), "the tasks that came first")
 
     def _forget_the_silent(self, now: float) -> None:

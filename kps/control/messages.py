@@ -35,6 +35,7 @@ class Member:
     gpu: bool = False  # Whether its machine may have one.
     encrypts: bool = False
     always_encrypts: bool = False  # Whether it asks for that even in a job on one machine.
+    rdma: bool = False
     leaving: bool = False  # Whether it has been told to end, and so is to hand over its tables.
     threads: int = 0  # Its KPS_THREADS, if that is set.
     cores: tuple[int, int] = (1, 1)  # As `cores.limits`.
@@ -60,10 +61,16 @@ class Member:
         return self.type in WORKER_TYPES
 
 
-def encryption_differs(theirs: bool, name: str) -> str:
-    """Describes a task whose setting is `theirs`, and differs from that of the task `name`."""
-    states = ("on", "off") if theirs else ("off", "on")
-    return f"KPS_ENCRYPT is {states[0]} there and {states[1]} for {name}; set it alike on all tasks"
+def links_differ(theirs: Member, encrypts: bool, rdma: bool, name: str) -> str:
+    """Why `theirs` can have no link to the task `name`, whose settings are given. Or nothing."""
+    for setting, there, here in (
+        ("KPS_TRANSPORT=rdma", theirs.rdma, rdma),
+        ("KPS_ENCRYPT", theirs.encrypts, encrypts),
+    ):
+        if there != here:
+            first, second = ("on", "off") if there else ("off", "on")
+            return f"{setting} is {first} there and {second} for {name}; set it alike on all tasks"
+    return ""
 
 
 def name_in(key: str) -> str:

@@ -149,10 +149,8 @@ class Rendezvous:
                 f"{member.name} cannot join the running job of {who}, which has another version "
                 "of kps or another cluster description."
             )
-        why = origin.difference(join.origin, theirs.origin, "the running job")
-        if theirs.member.encrypts != member.encrypts:
-            why = messages.encryption_differs(member.encrypts, who)
-        if why:
+        why = messages.links_differ(member, theirs.member.encrypts, theirs.member.rdma, who)
+        if why := why or origin.difference(join.origin, theirs.origin, "the running job"):
             raise ConfigError(f"{member.name} cannot join the running job: {why}.")
 
     def _call_off(self, why: str) -> ConfigError:
@@ -177,6 +175,7 @@ class Rendezvous:
                 settings.min_workers,
                 settings.encrypt is not False,
                 secrets.token_hex(16),
+                settings.rdma,
             )
 
     def _look_for_a_coordinator(self, waited: float, unanswered: float) -> None:

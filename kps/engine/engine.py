@@ -63,6 +63,7 @@ class Plan:
     threads: int = 1
     tls_key: bytes | None = None
     tries_links: bool = False
+    rdma: bool = False
 
 
 def to_exception(error: CError) -> KpsError:
@@ -111,6 +112,7 @@ class Engine:
             plan.threads,
             plan.tls_key,
             plan.tries_links,
+            plan.rdma,
         )
         self.who = f"{plan.peers[plan.me].name} at {plan.peers[plan.me].address}"
         error = CError()

@@ -80,7 +80,12 @@ class CPlan(ctypes.Structure):
         threads=c_int32,
         tls_key=c_char_p,
         tries_links=c_int32,
+        rdma=c_int32,
     )
+
+
+class CRdmaDevice(ctypes.Structure):
+    _fields_ = fields(provider=ctypes.c_char * 64, device=ctypes.c_char * 128)
 
 
 class CTensor(ctypes.Structure):
@@ -139,6 +144,7 @@ class CStats(ctypes.Structure):
 # The result type, then the arguments.
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "kps_wire_version": (c_int32,),
+    "kps_try_rdma": (c_int32, c_char_p, POINTER(CRdmaDevice), POINTER(CError)),
     "kps_open": (c_void_p, c_char_p, c_int32, POINTER(CError)),
     "kps_data_port": (c_int32, c_void_p),
     "kps_local_name": (c_char_p, c_void_p),

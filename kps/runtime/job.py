@@ -15,7 +15,7 @@ from kps.control import endpoints
 from kps.control.membership import Membership
 from kps.control.messages import Generation, Proposal, Status
 from kps.control.presence import Presence
-from kps.engine import library, tables
+from kps.engine import library, rdma, tables
 from kps.engine.engine import Engine, Plan
 from kps.engine.library import STATS, CStats, State
 from kps.errors import ConfigError, KpsError, PeerLostError, TerminatedError
@@ -289,6 +289,8 @@ class Job:
             self._control.stop_admitting()
         if plan.me == 0 and plan.tls_key:
             logger.info("Data between hosts is encrypted.")
+        if plan.me == 0 and plan.rdma:
+            logger.info("Data between hosts goes through %s.", rdma.device(self.ip))
         with contextlib.suppress(*([PeerLostError] if self.presence else [])):  # It regroups later.
             self.check()
         self._failed_joins = None

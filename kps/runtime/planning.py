@@ -10,7 +10,7 @@ from kps.config import Settings
 from kps.control import network, placement
 from kps.control.keys import Keys
 from kps.control.messages import Member, Proposal
-from kps.engine import nvidia
+from kps.engine import nvidia, rdma
 from kps.engine.engine import Engine, Peer, Plan
 from kps.errors import ConfigError
 from kps.runtime import cores
@@ -20,6 +20,8 @@ _MOST_CONNECTIONS = 256  # Each thread has one to each task.
 
 
 def open_engine(cluster: Cluster, settings: Settings, ip: str) -> Engine:
+    if settings.rdma:
+        rdma.require(settings, ip)
     offset = cluster.local_index * cluster.slots + cluster.slot
     port = settings.data_port and settings.data_port + offset
     try:
@@ -46,12 +48,13 @@ def member(cluster: Cluster, settings: Settings, engine: Engine, host: str, cont
         host=host,
         port=engine.port,
         local_name=engine.local_name,
-        shares_memory=settings.transport == "auto",
+        shares_memory=settings.shares_memory,
         traces=settings.timeline is not None,
         control=control,
         gpu=me.type not in SERVING_TYPES and nvidia.may_have_gpu(),
         encrypts=settings.encrypt is not False,
         always_encrypts=settings.encrypt is True,
+        rdma=settings.rdma,
         threads=settings.threads or 0,
         cores=cores.limits(),
     )
@@ -90,6 +93,7 @@ def plan(formed: Proposal, me: Member, keys: Keys) -> Plan:
         _threads(formed, shares),
         keys.for_tls(generation.id) if encrypts else None,
         formed.tries_links,
+        me.rdma and len(set(hosts)) > 1,
     )
 
 

@@ -21,8 +21,8 @@ _ORPHAN_SECONDS = 3.0
 _TERMINATION_SECONDS = 5.0
 _LINK_ADVICE = (
     "The fault may be at either end: a firewall blocks a data port, or the way drops large "
-    "packets. Set KPS_DATA_PORT and open that port, or lower the interfaces' MTU. Then start this "
-    "task again, and it rejoins."
+    "packets. Set KPS_DATA_PORT and open that port, or lower the interfaces' MTU. With RDMA, also "
+    "check the devices. Then start this task again, and it rejoins."
 )
 
 

@@ -16,6 +16,7 @@ struct Layout {
   int workers;
   int threads = 1;
   bool encrypts = false;
+  bool rdma = false;  // Over libfabric's tcp provider, which main.cc chooses.
 };
 
 inline const std::vector<Layout> kLayouts = {
@@ -24,6 +25,7 @@ inline const std::vector<Layout> kLayouts = {
     {{0, 1, 2, 3, 4, 5}, {0, 0, 0, 1, 1, 1}, 3},
     {{0, 1, 0, 1, 4, 5, 0}, {1, 1, 1, 1, 2, 4, 0}, 5},
     {{0, 1, 1}, {2, 1, 1}, 3, /*threads=*/3, /*encrypts=*/true},
+    {{0, 1, 1, 3}, {2, 1, 1, 2}, 3, /*threads=*/2, /*encrypts=*/false, /*rdma=*/true},
 };
 
 class Job {
@@ -62,6 +64,7 @@ class Job {
       plan.key[0] = keys.empty() ? generation_ : keys[i];
       const uint8_t tls_key[32] = {plan.key[0]};
       if (layout_.encrypts) plan.tls_key = tls_key;
+      plan.rdma = layout_.rdma;
       plan.threads = layout_.threads;
       plan.peer_timeout = plan.stall_timeout = kPatience;
       REQUIRE(kps_join(engines[i], &plan, &error) == 0);

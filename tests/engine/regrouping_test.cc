@@ -105,3 +105,22 @@ TEST_CASE("a smaller job adds lanes to those that it has kept") {
   check_sum(next);
   next.finish();
 }
+
+TEST_CASE("a job that fails while its chunks are being read by RDMA goes on with right sums") {
+  const auto over_rdma = [](int workers) {
+    Layout layout = apart(workers, false);
+    layout.threads = 2;
+    layout.rdma = true;
+    return layout;
+  };
+  auto job = std::make_unique<Job>(over_rdma(5));
+  for (int left = 4; left >= 2; --left) {
+    fail_after(*job, left * 1'000'000);
+    auto next = std::make_unique<Job>(over_rdma(left), /*join_now=*/false);
+    next->succeed(*job, first(left));
+    job = std::move(next);
+    job->join();
+    check_sum(*job);
+  }
+  job->finish();
+}

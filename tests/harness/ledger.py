@@ -18,7 +18,7 @@ import pytest
 TESTS = Path(__file__).parents[1]
 MODES = ("graph", "xla", "eager")
 # A test may be skipped everywhere only where the machine lacks one of these.
-EXCUSES = ("no GPU", "no bbr", "memory cgroup")
+EXCUSES = ("no GPU", "no bbr", "memory cgroup", "no RDMA device")
 
 
 def mode_of(item):

@@ -18,7 +18,17 @@ from pathlib import Path
 import cloudpickle
 
 import kps
-from harness.tasks import KPS, PATIENCE, PYTHON, Process, Site, Warm, environment, tf_config
+from harness.tasks import (
+    KPS,
+    PATIENCE,
+    PYTHON,
+    Process,
+    Site,
+    Warm,
+    environment,
+    over_rdma,
+    tf_config,
+)
 
 _MOST_MEGABYTES = 2000  # Frameworks free little of what they have traced.
 
@@ -78,6 +88,8 @@ class Pool:
         with contextlib.closing(Site()) as site:
             cluster = site.cluster(worker=n, ps=servers)
             env = {"KPS_TRANSPORT": common.get("transport", "auto")}
+            if self._env.get("KPS_TRANSPORT") == "rdma":
+                env = over_rdma(**self._env | env)
             tasks = [site.task(cluster, "ps", i, [*KPS, "server"], **env) for i in range(servers)]
             try:
                 for rank, (_, pipe) in enumerate(self._members[:n]):

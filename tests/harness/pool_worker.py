@@ -14,6 +14,7 @@ import cloudpickle
 
 import kps
 from harness.heap import set_heap_aside
+from kps.config import APART_VARIABLE
 from kps.runtime import session
 
 
@@ -22,6 +23,8 @@ def run(function, tf_config, settings):
         models.reset()
     set_heap_aside()
     os.environ["TF_CONFIG"] = tf_config
+    if os.environ.get("KPS_TRANSPORT") == "rdma":  # As in `over_rdma`.
+        os.environ[APART_VARIABLE] = "1" if settings.pop("transport", "") == "tcp" else ""
     try:
         kps.init(**settings)
         value = function()

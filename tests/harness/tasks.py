@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 
 from harness import warm
+from kps.config import APART_VARIABLE
 
 ROOT = Path(__file__).parents[2]
 SCRIPTS = ROOT / "tests" / "scripts"
@@ -35,7 +36,14 @@ def environment(**extra):
     ours = ("KPS_", "TF_CONFIG", "DMLC_", "SLURM_", "OMPI_", "PMI_", "PET_", "WORLD_SIZE")
     clean = {k: v for k, v in os.environ.items() if not k.startswith(ours) or k in _PASSED}
     quiet = {"TF_CPP_MIN_LOG_LEVEL": "2", "PYTHONUNBUFFERED": "1", "CUDA_VISIBLE_DEVICES": ""}
+    extra = over_rdma(**extra) if os.environ.get("TEST_OVER_RDMA") else extra
     return clean | quiet | {name: str(value) for name, value in extra.items()}
+
+
+def over_rdma(**env):
+    """The same hosts, with libfabric between them in place of kps's own TCP."""
+    apart = {APART_VARIABLE: 1} if env.get("KPS_TRANSPORT") == "tcp" else {}
+    return {"FI_PROVIDER": "tcp", "KPS_ENCRYPT": 0} | env | apart | {"KPS_TRANSPORT": "rdma"}
 
 
 def tf_config(cluster, kind, index):

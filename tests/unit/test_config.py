@@ -20,7 +20,7 @@ def test_durations(monkeypatch, text, seconds):
         ("KPS_PEER_TIMEOUT", "0"),
         ("KPS_PEER_TIMEOUT", "1,5"),
         ("KPS_STALL_TIMEOUT", "inf"),
-        ("KPS_TRANSPORT", "rdma"),
+        ("KPS_TRANSPORT", "infiniband"),
         ("KPS_DATA_PORT", "70000"),
         ("KPS_LOG_LEVEL", "loud"),
         ("KPS_ENCRYPT", "tls"),
@@ -38,6 +38,31 @@ def test_keywords_win_over_variables(monkeypatch):
     monkeypatch.setenv("KPS_TRANSPORT", "TCP")
     assert Settings.load({"transport": None}).transport == "tcp"
     assert Settings.load({"transport": "auto"}).transport == "auto"
+
+
+@pytest.mark.parametrize(
+    ("variables", "transport"),
+    [
+        ({"DMLC_ENABLE_RDMA": "ibverbs"}, "rdma"),
+        ({"DMLC_ENABLE_RDMA": '"1"\r'}, "rdma"),
+        ({"DMLC_ENABLE_RDMA": "0"}, "auto"),
+        ({"DMLC_ENABLE_RDMA": "zmq"}, "auto"),
+        ({"DMLC_ENABLE_RDMA": "1", "KPS_TRANSPORT": "auto"}, "auto"),
+        ({"DMLC_ENABLE_RDMA": "1", "DMLC_ROLE": ""}, "auto"),
+        ({"KPS_TRANSPORT": " RDMA"}, "rdma"),
+    ],
+)
+def test_byteps_asks_for_rdma_in_its_own_words(monkeypatch, variables, transport):
+    for name, value in ({"DMLC_ROLE": "worker"} | variables).items():
+        monkeypatch.setenv(name, value)
+    assert Settings.load().transport == transport
+
+
+def test_unknown_transport_of_byteps_is_named(monkeypatch):
+    monkeypatch.setenv("DMLC_ROLE", "server")
+    monkeypatch.setenv("DMLC_ENABLE_RDMA", "ibverb")
+    with pytest.raises(kps.ConfigError, match="DMLC_ENABLE_RDMA is 'ibverb', but must be"):
+        Settings.load()
 
 
 def test_misspelt_settings_get_a_suggestion(monkeypatch, capsys):

@@ -8,6 +8,7 @@
 #include "base/interrupts.h"
 #include "gpu/pipeline.h"
 #include "handles.h"
+#include "rdma/rdma_mesh.h"
 
 using kps::Failure;
 using kps::report;
@@ -89,6 +90,15 @@ int kps::report(const Failure& failure, kps_error* error) {
 }
 
 int32_t kps_wire_version(void) { return kps::kWireVersion; }
+
+int32_t kps_try_rdma(const char* ip, kps_rdma_device* found, kps_error* error) try {
+  const kps::Endpoint endpoint(ip, kps::map_for_card(kps::RdmaMesh::kRegisteredBytes));
+  std::snprintf(found->provider, sizeof found->provider, "%s", endpoint.provider().c_str());
+  std::snprintf(found->device, sizeof found->device, "%s", endpoint.device().c_str());
+  return KPS_NO_ERROR;
+} catch (...) {
+  return report(kps::current_failure(), error);
+}
 
 kps_engine* kps_open(const char* ip, int32_t port, kps_error* error) try {
   return new kps_engine(ip, port);

@@ -133,7 +133,12 @@ typedef struct {
   int32_t threads;         // The data threads. It is the same on every task.
   const uint8_t* tls_key;  // If not null, 32 bytes with which all TCP connections are encrypted.
   int32_t tries_links;  // Whether joining is to find all links that fail, also for large packets.
+  int32_t rdma;         // Whether data between hosts goes through libfabric. It excludes `tls_key`.
 } kps_plan;
+
+typedef struct {
+  char provider[64], device[128];  // As libfabric names them.
+} kps_rdma_device;
 
 // Both buffers must stay valid until the exchange is over. They may be the same buffer.
 typedef struct {
@@ -195,6 +200,9 @@ typedef struct {
 } kps_stats;
 
 KPS_API int32_t kps_wire_version(void);
+
+// Opens and closes the RDMA device that a data thread would use on a link from the address `ip`.
+KPS_API int32_t kps_try_rdma(const char* ip, kps_rdma_device* found, kps_error* error);
 
 // Starts listening. Port 0 takes a free one. Returns null after filling `error`.
 KPS_API kps_engine* kps_open(const char* ip, int32_t port, kps_error* error);

@@ -54,6 +54,10 @@ enum class Type : uint8_t {
   // Between a worker and a task that holds tables. `length` is that of the whole message.
   kAsk,
   kAnswer,
+  // Between the ends of a link whose payloads go by RDMA.
+  kAccess,
+  kParcel,
+  kCollected,
 };
 
 inline bool is_of_flow(Type type) { return Type::kOffer <= type && type <= Type::kCopy; }

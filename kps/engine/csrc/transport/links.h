@@ -47,6 +47,7 @@ class Links {
   const std::vector<std::pair<Link*, RingChannel*>>& rings() const { return rings_; }
   Arena* arena_of(int rank) const { return arenas_[rank].get(); }
   double round_trip() const { return round_trip_; }  // To the farthest peer.
+  double joining_seconds() const;
   Header header_of(Type type) const;
 
   // What a handler passes on, of a link that is not up.
@@ -73,7 +74,6 @@ class Links {
   void count_as_made();
   void turn_away_strangers();
   Failure unreachable(int peer, const std::string& why);
-  double joining_seconds() const;
 
   const Plan& plan_;
   KeptLinks inherited_;

@@ -13,7 +13,7 @@ namespace kps {
 // The transport over TCP between hosts, and over shared memory within one. It carries frames over
 // one thread's links, watches that their peers live, and ends them. A task's first thread also has
 // a control link to the negotiator, so that an announcement never queues behind data.
-class Mesh final : public Transport, Connection::Handler {
+class Mesh : public Transport, Connection::Handler {
  public:
   Mesh(const Plan& plan, KeptLinks kept, Poller& poller, Receiver& receiver, Counters& counters);
 
@@ -42,8 +42,8 @@ class Mesh final : public Transport, Connection::Handler {
   bool closed() const override;
   KeptLinks take_kept() override { return links_.take_kept(); }
 
- private:
-  Link& data_link(int peer, int lane);
+ protected:
+  bool is_closing() const { return close_due_.has_value(); }
   void lose(const Link& link, const std::string& how);
 
   Bytes landing(Connection& from, const Header& header) override;
@@ -56,6 +56,9 @@ class Mesh final : public Transport, Connection::Handler {
   Counters& counters_;
   BlockPool pool_{kMaxChunk};  // Before the links, whose frames hold its blocks.
   Links links_;
+
+ private:
+  Link& data_link(int peer, int lane);
 
   std::deque<std::pair<Header, Bytes>> to_self_;
   double sockets_due_ = 0;

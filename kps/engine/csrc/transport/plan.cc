@@ -35,11 +35,13 @@ Plan::Plan(const kps_plan& plan)
       warnings(plan.warnings),
       tracing(plan.tracing),
       tries_links(plan.tries_links),
+      rdma(plan.rdma),
       timeline(plan.timeline ? plan.timeline : "") {
   std::copy_n(plan.key, key.size(), key.begin());
   if (plan.tls_key) std::copy_n(plan.tls_key, 32, tls_key.emplace().begin());
   bool valid = 0 < worker_count && worker_count <= plan.task_count && 0 <= self &&
-               self < plan.task_count && peer_timeout > 0 && stall_timeout > 0;
+               self < plan.task_count && peer_timeout > 0 && stall_timeout > 0 &&
+               !(rdma && tls_key);
   std::vector<double> by_task;
   for (int i = 0; valid && i < plan.task_count; ++i) {
     const kps_task& task = plan.tasks[i];
@@ -58,7 +60,7 @@ Plan::Plan(const kps_plan& plan)
   }
   // One connection often cannot fill a link. With many servers there are enough of them anyway.
   const int connections = servers.size() <= 2 ? 4 : servers.size() <= 3 ? 2 : 1;
-  lanes = (connections + threads - 1) / threads;
+  lanes = rdma ? 1 : (connections + threads - 1) / threads;
   host_workers.resize(tasks.size());
   for (int rank = 0; rank < worker_count; ++rank) host_workers[tasks[rank].host].push_back(rank);
   for (const std::vector<int>& ranks : host_workers) worker_hosts += !ranks.empty();

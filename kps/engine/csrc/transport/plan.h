@@ -88,7 +88,7 @@ struct Plan {
   int threads;     // The data threads, of which every task has as many.
   int thread = 0;  // The one that uses this copy.
   double peer_timeout, stall_timeout;
-  bool warnings, tracing, tries_links;
+  bool warnings, tracing, tries_links, rdma;
   std::string timeline;
   Ranks everyone;
   std::shared_ptr<const Shares> shares;  // Those of the whole job.

@@ -100,6 +100,15 @@ Fd dial_tcp(const std::string& ip, int port) { return dial(tcp_address(ip, port)
 
 Fd dial_local(const std::string& name) { return dial(local_address(name)); }
 
+std::string own_ip(const Fd& connected) {
+  Address own;
+  char ip[NI_MAXHOST] = "";
+  getsockname(connected.get(), own.get(), &own.size);
+  getnameinfo(own.get(), own.size, ip, sizeof ip, nullptr, 0, NI_NUMERICHOST);
+  constexpr std::string_view kMapped = "::ffff:";  // An IPv4 caller of an IPv6 listener.
+  return ip + (std::string_view(ip).rfind(kMapped, 0) == 0 ? kMapped.size() : 0);
+}
+
 double least_round_trip(const Fd& fd) {
   tcp_info info{};
   socklen_t size = sizeof info;

@@ -23,6 +23,8 @@ struct Listeners {
 Fd dial_tcp(const std::string& ip, int port);
 Fd dial_local(const std::string& name);
 
+std::string own_ip(const Fd& connected);
+
 // In seconds, as the kernel has measured it. Zero for a Unix socket.
 double least_round_trip(const Fd& fd);
 

@@ -1,0 +1,190 @@
+#include "rdma/endpoint.h"
+
+#include <fcntl.h>
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <cstring>
+#include <mutex>
+#include <random>
+
+#include "base/failure.h"
+
+namespace kps {
+namespace {
+
+// Not every provider can open and close objects on several threads at once.
+std::recursive_mutex& setup_mutex = *new std::recursive_mutex;
+
+std::string described(ssize_t status) { return ofi::library().fi_strerror(-status); }
+
+// "verbs" of "verbs;ofi_rxm"
+std::string provider_of(const ofi::Info& info) {
+  const std::string name = info.fabric_attr->prov_name;
+  return name.substr(0, name.find(';'));
+}
+
+// libfabric would fall back to sockets. So a provider with no card must be asked for by name.
+bool is_wanted(const ofi::Info& info) {
+  // That layer imitates reads with datagrams.
+  if (std::strstr(info.fabric_attr->prov_name, "ofi_rxd")) return false;
+  const char* const asked = std::getenv("FI_PROVIDER");
+  const std::string provider = provider_of(info);
+  return provider == "verbs" || provider == "efa" || (asked && *asked && *asked != '^');
+}
+
+std::shared_ptr<ofi::Info> find_device(const std::string& ip) {
+  const ofi::Library& lib = ofi::library();
+  const std::lock_guard lock(setup_mutex);
+  const std::shared_ptr<ofi::Info> hints(lib.fi_dupinfo(nullptr), lib.fi_freeinfo);
+  hints->caps = ofi::kRma | ofi::kRead | ofi::kRemoteRead | ofi::kRemoteCommunication;
+  hints->mode = ofi::kContext | ofi::kContext2;
+  hints->ep_attr->type = ofi::kReliableDatagrams;
+  hints->domain_attr->threading = ofi::kThreadPerDomain;
+  hints->domain_attr->data_progress = ofi::kManualProgress;
+  hints->domain_attr->mr_mode =
+      ofi::kMrLocal | ofi::kMrVirtualAddress | ofi::kMrAllocated | ofi::kMrProviderKey;
+  for (const std::string& source : {ip, std::string()}) {
+    ofi::Info* first = nullptr;
+    lib.fi_getinfo(ofi::kVersion, source.empty() ? nullptr : source.c_str(), nullptr,
+                   source.empty() ? 0 : ofi::kSource | ofi::kNumericHost, hints.get(), &first);
+    const std::shared_ptr<ofi::Info> all(first, lib.fi_freeinfo);
+    for (ofi::Info* info = first; info; info = info->next) {
+      if (is_wanted(*info)) return {all, info};
+    }
+  }
+  const char* const asked = std::getenv("FI_PROVIDER");
+  throw Failure(
+      KPS_CONFIG,
+      text("libfabric ", lib.fi_version() >> 16, ".", lib.fi_version() & 0xffff,
+           " finds no RDMA device", asked ? text(" with FI_PROVIDER=", asked) : "",
+           ".\n  `fi_info -t FI_EP_RDM` must list verbs or efa. That takes the card's driver "
+           "(ibverbs-providers), an IP address on its interface, and in a container "
+           "`--device /dev/infiniband`."));
+}
+
+// Locked memory can run out in any step. With a limit of 0, the kernel says EPERM.
+std::string advice(int status) {
+  rlimit locked;
+  getrlimit(RLIMIT_MEMLOCK, &locked);
+  if ((status != -ENOMEM && status != -EPERM) || locked.rlim_cur == RLIM_INFINITY) {
+    return "FI_LOG_LEVEL=warn makes libfabric say more.";
+  }
+  return text("This process may lock only ", locked.rlim_cur >> 10,
+              " KiB of memory. Lift that with `ulimit -l unlimited`, Docker's `--ulimit "
+              "memlock=-1`, or the capability IPC_LOCK.");
+}
+
+void require(int status, const char* step) {
+  if (status == 0) return;
+  throw Failure(KPS_CONFIG,
+                text("RDMA cannot ", step, " (", described(status), ").\n  ", advice(status)));
+}
+
+// `make` gets the place for the new object, and returns libfabric's status.
+template <typename Owned, typename Make>
+void open(Owned& owned, const char* step, Make make) {
+  typename Owned::pointer made = nullptr;
+  require(make(&made), step);
+  owned.reset(made);
+}
+
+uint64_t random_key(size_t bytes) {
+  std::random_device random;
+  return (uint64_t{random()} << 32 | random()) >> 8 * (8 - std::clamp<size_t>(bytes, 1, 8));
+}
+
+}  // namespace
+
+void Endpoint::Close::operator()(void* object) const {
+  const std::lock_guard lock(setup_mutex);
+  ofi::Id* const id = static_cast<ofi::Id*>(object);
+  id->ops->close(id);
+}
+
+Endpoint::Endpoint(const std::string& ip, Bytes memory)
+    : memory_(std::move(memory)), info_(find_device(ip)) {
+  const std::lock_guard lock(setup_mutex);
+  ofi::Info* const info = info_.get();
+  open(fabric_, "open its fabric",
+       [&](auto made) { return ofi::library().fi_fabric(info->fabric_attr, made, nullptr); });
+  open(domain_, "open its device",
+       [&](auto made) { return fabric_->ops->domain(fabric_.get(), info, made, nullptr); });
+  open(registration_, "register its memory", [&](auto made) {
+    return domain_->mr->reg(&domain_->id, memory_.data(), memory_.size(),
+                            ofi::kRead | ofi::kRemoteRead, 0,
+                            random_key(info->domain_attr->mr_key_size), 0, made, nullptr);
+  });
+  ofi::AddressesAttributes table{};
+  table.type = ofi::kTable;
+  open(addresses_, "make its list of peers",
+       [&](auto made) { return domain_->ops->av_open(domain_.get(), &table, made, nullptr); });
+  open_queue();
+  open(endpoint_, "open its endpoint",
+       [&](auto made) { return domain_->ops->endpoint(domain_.get(), info, made, nullptr); });
+  ofi::Id* const id = &endpoint_->id;
+  require(id->ops->bind(id, &addresses_->id, 0), "open its endpoint");
+  require(id->ops->bind(id, &queue_->id, ofi::kTransmit | ofi::kReceive), "open its endpoint");
+  require(id->ops->control(id, ofi::kEnable, nullptr), "start its endpoint");
+
+  char name[256];
+  size_t size = sizeof name;
+  require(endpoint_->cm->getname(id, name, &size), "learn its address");
+  const bool by_address = info->domain_attr->mr_mode & ofi::kMrVirtualAddress;
+  access_ = {provider_of(*info), std::string(name, size), registration_->key,
+             by_address ? reinterpret_cast<uint64_t>(memory_.data()) : 0};
+}
+
+void Endpoint::open_queue() {
+  ofi::QueueAttributes wanted{};
+  wanted.format = ofi::kContextFormat;
+  open(queue_, "make its queue", [&](auto made) {
+    wanted.wait_obj = ofi::kWaitFd;
+    if (domain_->ops->cq_open(domain_.get(), &wanted, made, nullptr) == 0) return 0;
+    wanted.wait_obj = ofi::kNoWait;
+    return domain_->ops->cq_open(domain_.get(), &wanted, made, nullptr);
+  });
+  int fd;
+  if (wanted.wait_obj == ofi::kWaitFd &&
+      queue_->id.ops->control(&queue_->id, ofi::kGetWait, &fd) == 0) {
+    wake_up_ = Fd(fcntl(fd, F_DUPFD_CLOEXEC, 0));
+  }
+}
+
+Endpoint::Remote Endpoint::meet(const Access& theirs) {
+  Remote remote{0, theirs.key, theirs.base};
+  if (theirs.provider != access_.provider || theirs.name.size() != access_.name.size() ||
+      addresses_->ops->insert(addresses_.get(), theirs.name.data(), 1, &remote.number, 0,
+                              nullptr) != 1) {
+    throw std::runtime_error(text("its address, from the provider ", theirs.provider,
+                                  ", does not suit ", provider(), " on ", device()));
+  }
+  return remote;
+}
+
+bool Endpoint::read(const Bytes& to, const Remote& from, uint64_t offset, ofi::Context* context) {
+  const ssize_t status =
+      endpoint_->rma->read(endpoint_.get(), to.data(), to.size(), registration_->mem_desc,
+                           from.number, from.base + offset, from.key, context);
+  if (status != 0 && status != -EAGAIN) throw std::runtime_error(described(status));
+  return status == 0;
+}
+
+std::optional<Endpoint::Completion> Endpoint::next_completion() {
+  void* context;
+  const ssize_t status = queue_->ops->read(queue_.get(), &context, 1);
+  if (status == 1) return Completion{static_cast<ofi::Context*>(context), ""};
+  if (status == -EAGAIN) return {};
+  ofi::QueueError error{};
+  if (status != -ofi::kErrorAvailable || queue_->ops->readerr(queue_.get(), &error, 0) != 1) {
+    throw Failure(KPS_INTERNAL, text("The RDMA device has failed: ", described(status), "."));
+  }
+  return Completion{static_cast<ofi::Context*>(error.op_context), described(-error.err)};
+}
+
+bool Endpoint::may_sleep() {
+  ofi::Id* queue = &queue_->id;
+  return wake_up_ && fabric_->ops->trywait(fabric_.get(), &queue, 1) == 0;
+}
+
+}  // namespace kps
