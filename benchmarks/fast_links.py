@@ -23,7 +23,7 @@ _WORKLOAD, _LOOPS = "16 MiB", 120
 _IPERF_PORT = "15201"
 
 
-def _busy_seconds() -> float:
+def busy_seconds() -> float:
     """Of the whole machine, since the kernel does some of a socket's work outside any process."""
     user, nice, system, _, _, irq, softirq = Path("/proc/stat").read_text().split()[1:8]
     return sum(map(int, (user, nice, system, irq, softirq))) / os.sysconf("SC_CLK_TCK")
@@ -31,9 +31,9 @@ def _busy_seconds() -> float:
 
 def _for_each_gb(bed: Testbed, action: Callable[[], object]) -> float:
     sent = sum(map(bed.bytes_sent, bed.hosts))
-    before = _busy_seconds()
+    before = busy_seconds()
     action()
-    return (_busy_seconds() - before) / (sum(map(bed.bytes_sent, bed.hosts)) - sent) * 1e9
+    return (busy_seconds() - before) / (sum(map(bed.bytes_sent, bed.hosts)) - sent) * 1e9
 
 
 def _iperf(bed: Testbed, size: int) -> None:

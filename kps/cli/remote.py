@@ -20,7 +20,7 @@ from kps.control import network
 from kps.errors import ConfigError
 
 _AGENT = [sys.executable, "-P", "-m", "kps.cli.agent"]
-_FORWARDED = ("KPS_", "TF_", "KERAS_", "NCCL_", "XLA_", "OMP_", "PYTHON")
+_FORWARDED = ("KPS_", "TF_", "KERAS_", "NCCL_", "FI_", "XLA_", "OMP_", "PYTHON")
 _FORWARDED_NAMES = ("PATH", "LD_LIBRARY_PATH")
 # A password prompt or a dead host must end in an error, and not in a wait.
 _SSH_OPTIONS = (

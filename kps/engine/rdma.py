@@ -1,6 +1,7 @@
 """Whether this process can use RDMA, and on which device."""
 
 import functools
+import resource
 from typing import NamedTuple
 
 from kps.config import Settings
@@ -27,6 +28,8 @@ class Device(NamedTuple):
 @functools.cache
 def device(ip: str = "") -> Device:
     """Opens the device that has the address `ip`, or else the first, and registers memory on it."""
+    most = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (most, most))
     found, error = library.CRdmaDevice(), library.CError()
     if library.load().kps_try_rdma(ip.encode(), found, error):
         raise to_exception(error)

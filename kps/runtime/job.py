@@ -289,7 +289,7 @@ class Job:
             self._control.stop_admitting()
         if plan.me == 0 and plan.tls_key:
             logger.info("Data between hosts is encrypted.")
-        if plan.me == 0 and plan.rdma:
+        if plan.me == 0 and plan.rdma and not self.engine.failure():
             logger.info("Data between hosts goes through %s.", rdma.device(self.ip))
         with contextlib.suppress(*([PeerLostError] if self.presence else [])):  # It regroups later.
             self.check()

@@ -32,6 +32,8 @@ TEST_CASE("the fields of libfabric that kps uses lie where its headers have them
   SAME(AddressesAttributes, fi_av_attr, type);
   SAME(QueueAttributes, fi_cq_attr, format);
   SAME(QueueAttributes, fi_cq_attr, wait_obj);
+  SAME(QueueEntry, fi_cq_msg_entry, op_context);
+  SAME(QueueEntry, fi_cq_msg_entry, len);
   SAME(QueueError, fi_cq_err_entry, op_context);
   SAME(QueueError, fi_cq_err_entry, err);
   SAME(Id, fid, ops);
@@ -46,7 +48,10 @@ TEST_CASE("the fields of libfabric that kps uses lie where its headers have them
   SAME(Queue::Calls, fi_ops_cq, read);
   SAME(Queue::Calls, fi_ops_cq, readerr);
   SAME(Endpoint, fid_ep, cm);
+  SAME(Endpoint, fid_ep, msg);
   SAME(Endpoint, fid_ep, rma);
+  SAME(Endpoint::Messages, fi_ops_msg, recv);
+  SAME(Endpoint::Messages, fi_ops_msg, send);
   SAME(Endpoint::Naming, fi_ops_cm, getname);
   SAME(Endpoint::Rma, fi_ops_rma, read);
   SAME(Domain, fid_domain, ops);
@@ -64,6 +69,7 @@ TEST_CASE("what kps allocates for libfabric is large enough") {
   CHECK(sizeof(Context) >= sizeof(fi_context2));
   CHECK(sizeof(AddressesAttributes) >= sizeof(fi_av_attr));
   CHECK(sizeof(QueueAttributes) >= sizeof(fi_cq_attr));
+  CHECK(sizeof(QueueEntry) == sizeof(fi_cq_msg_entry));
   CHECK(sizeof(QueueError) >= sizeof(fi_cq_err_entry));
 }
 
@@ -73,7 +79,10 @@ TEST_CASE("kps has libfabric's constants") {
       {kRma, FI_RMA},
       {kRead, FI_READ},
       {kReceive, FI_RECV},
-      {kTransmit, FI_TRANSMIT},
+      {kSend, FI_SEND},
+      {kSend, FI_TRANSMIT},
+      {kMessages, FI_MSG},
+      {kAnyPeer, FI_ADDR_UNSPEC},
       {kRemoteRead, FI_REMOTE_READ},
       {kRemoteCommunication, FI_REMOTE_COMM},
       {kNumericHost, FI_NUMERICHOST},
@@ -88,7 +97,7 @@ TEST_CASE("kps has libfabric's constants") {
       {kThreadPerDomain, FI_THREAD_DOMAIN},
       {kManualProgress, FI_PROGRESS_MANUAL},
       {kTable, FI_AV_TABLE},
-      {kContextFormat, FI_CQ_FORMAT_CONTEXT},
+      {kMessageFormat, FI_CQ_FORMAT_MSG},
       {kNoWait, FI_WAIT_NONE},
       {kWaitFd, FI_WAIT_FD},
       {kGetWait, FI_GETWAIT},

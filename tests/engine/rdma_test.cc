@@ -3,8 +3,9 @@
 #include <numeric>
 #include <random>
 
+#include "base/clock.h"
 #include "job.h"
-#include "rdma/region.h"
+#include "rdma/messenger.h"
 
 namespace {
 
@@ -58,6 +59,45 @@ TEST_CASE("a server that is done stays until its last results have been read") {
     job.finish();
     for (Call& call : calls) CHECK(call.values == ramp(kLarge, 2));
   }
+}
+
+TEST_CASE("messages are put in order, and those with another token are dropped") {
+  struct End {
+    kps::Bytes memory = kps::map_for_card(kps::Messenger::kMemoryBytes);
+    kps::Endpoint endpoint{"127.0.0.1", memory};
+    kps::Messenger messenger{endpoint, memory};
+    kps::Messenger::Stream& stream = messenger.add_stream();
+  } sender, receiver;
+  sender.stream.remote = sender.endpoint.meet(receiver.endpoint.access());
+  const auto until = [&](auto holds) {
+    for (const double due = kps::now() + kPatience; !holds();) {
+      REQUIRE(kps::now() < due);
+      sender.messenger.progress();
+      receiver.messenger.progress();
+    }
+  };
+  const auto send = [&](uint64_t token, uint64_t place, std::string text) {
+    kps::IoList pieces;
+    pieces.add(text.data(), text.size());
+    sender.stream.their_token = token;
+    until([&] { return sender.messenger.send(sender.stream, place, pieces) == text.size(); });
+  };
+  kps::RdmaChannel channel(kps::Channel(kps::Fd()), receiver.messenger, receiver.stream);
+  const uint64_t token = receiver.stream.own_token;
+  send(token + 1, 0, "stray ");
+  send(token, 6, "second");
+  until([&] { return receiver.stream.inbox.count(6) > 0; });
+  CHECK(!channel.holds_input());
+  send(token, 0, "first ");
+  until([&] { return channel.holds_input(); });
+  std::string got;
+  while (channel.holds_input()) {
+    char part[4];
+    kps::IoList pieces;
+    pieces.add(part, sizeof part);
+    got.append(part, channel.read(pieces).bytes);
+  }
+  CHECK(got == "first second");
 }
 
 TEST_CASE("a region's pieces never overlap, and join again when they are given back") {

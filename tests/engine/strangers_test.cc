@@ -134,3 +134,18 @@ TEST_CASE("strangers at a data port do not stop the job from starting") {
   for (Call& call : calls) CHECK((call.wait() == KPS_DONE && call.values[0] == 3));
   job.finish();
 }
+
+TEST_CASE("a caller that proves nothing is told no address or key for RDMA") {
+  Job job({{0, 1}, {1, 1}, 2, 1, /*encrypts=*/false, /*rdma=*/true}, /*join_now=*/false);
+  const Bytes hello = encode(Hello{1, 0, 7});
+  const sockaddr_in address{
+      AF_INET, htons(kps_data_port(job.engines[0])), {htonl(INADDR_LOOPBACK)}, {}};
+  const Fd caller(socket(AF_INET, SOCK_STREAM, 0));
+  REQUIRE(connect(caller.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0);
+  const std::string greeting = '\0' + frame(Type::kHello, hello);
+  REQUIRE(write(caller.get(), greeting.data(), greeting.size()) == greeting.size());
+  job.join();
+  char heard[4096];
+  CHECK(recv(caller.get(), heard, sizeof heard, MSG_WAITALL) == sizeof(Header) + hello.size());
+  job.finish();
+}

@@ -77,12 +77,12 @@ def test_the_bits_are_those_of_tcp(plain_pool, servers):
         assert "goes through libfabric's tcp provider on lo" in pool.logs[0]
 
 
-def test_only_headers_use_the_data_port(start):
+def test_only_the_handshake_uses_the_data_port(start):
     bed, tasks = start(2)
     tasks[0].says("sum over 2.")
     sockets = bed.run(0, "ss -Htin sport = :3333")
     on_port = sum(map(int, re.findall(r"bytes_received:(\d+)", sockets)))
-    assert 0 < on_port < bed.bytes_received(0) / 100 and bed.bytes_received(0) > 4_000_000
+    assert 0 < on_port < 10_000 and bed.bytes_received(0) > 4_000_000
 
 
 def test_forks_do_no_harm_and_hide_no_death(site):
@@ -111,7 +111,8 @@ def test_fabric_that_fails_is_named_and_tcp_does_not_take_over(start, when):
         tasks[0].says("sum over 2.")
         drop(bed, 1, ALL_BUT_KPS)
     for task in tasks:
-        output = task.fails("kps.PeerLostError", "cannot read from it by RDMA", "tcp on eth0")
+        how = "has been silent for 3 s" if when == "later" else "cannot reach it by RDMA"
+        output = task.fails("kps.PeerLostError", how, "uses RDMA, with tcp on eth0")
         assert ("sum over" in output) == (when == "later")
 
 

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import models
 from harness.hosts import REPORT
 from harness.pool import Pool
 from harness.tasks import KPS, over_rdma, script
@@ -61,7 +60,8 @@ def test_training_is_that_of_one_process():
         assert "goes through libfabric's verbs provider" in pool.logs[0]
     expected = train()
     for weights in results:
-        models.assert_close(weights, expected)
+        for got, wanted in zip(weights, expected, strict=True):
+            np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-6)
 
 
 def test_job_goes_on_after_a_kill(site, tmp_path):

@@ -30,14 +30,15 @@ bool is_wanted(const ofi::Info& info) {
   if (std::strstr(info.fabric_attr->prov_name, "ofi_rxd")) return false;
   const char* const asked = std::getenv("FI_PROVIDER");
   const std::string provider = provider_of(info);
-  return provider == "verbs" || provider == "efa" || (asked && *asked && *asked != '^');
+  return provider == "verbs" || provider == "efa" || (asked && *asked != '^');
 }
 
 std::shared_ptr<ofi::Info> find_device(const std::string& ip) {
   const ofi::Library& lib = ofi::library();
   const std::lock_guard lock(setup_mutex);
   const std::shared_ptr<ofi::Info> hints(lib.fi_dupinfo(nullptr), lib.fi_freeinfo);
-  hints->caps = ofi::kRma | ofi::kRead | ofi::kRemoteRead | ofi::kRemoteCommunication;
+  hints->caps = ofi::kMessages | ofi::kSend | ofi::kReceive | ofi::kRma | ofi::kRead |
+                ofi::kRemoteRead | ofi::kRemoteCommunication;
   hints->mode = ofi::kContext | ofi::kContext2;
   hints->ep_attr->type = ofi::kReliableDatagrams;
   hints->domain_attr->threading = ofi::kThreadPerDomain;
@@ -90,11 +91,15 @@ void open(Owned& owned, const char* step, Make make) {
 }
 
 uint64_t random_key(size_t bytes) {
-  std::random_device random;
-  return (uint64_t{random()} << 32 | random()) >> 8 * (8 - std::clamp<size_t>(bytes, 1, 8));
+  return random_bits() >> 8 * (8 - std::clamp<size_t>(bytes, 1, 8));
 }
 
 }  // namespace
+
+uint64_t random_bits() {
+  std::random_device random;
+  return uint64_t{random()} << 32 | random();
+}
 
 void Endpoint::Close::operator()(void* object) const {
   const std::lock_guard lock(setup_mutex);
@@ -112,7 +117,7 @@ Endpoint::Endpoint(const std::string& ip, Bytes memory)
        [&](auto made) { return fabric_->ops->domain(fabric_.get(), info, made, nullptr); });
   open(registration_, "register its memory", [&](auto made) {
     return domain_->mr->reg(&domain_->id, memory_.data(), memory_.size(),
-                            ofi::kRead | ofi::kRemoteRead, 0,
+                            ofi::kSend | ofi::kReceive | ofi::kRead | ofi::kRemoteRead, 0,
                             random_key(info->domain_attr->mr_key_size), 0, made, nullptr);
   });
   ofi::AddressesAttributes table{};
@@ -124,7 +129,7 @@ Endpoint::Endpoint(const std::string& ip, Bytes memory)
        [&](auto made) { return domain_->ops->endpoint(domain_.get(), info, made, nullptr); });
   ofi::Id* const id = &endpoint_->id;
   require(id->ops->bind(id, &addresses_->id, 0), "open its endpoint");
-  require(id->ops->bind(id, &queue_->id, ofi::kTransmit | ofi::kReceive), "open its endpoint");
+  require(id->ops->bind(id, &queue_->id, ofi::kSend | ofi::kReceive), "open its endpoint");
   require(id->ops->control(id, ofi::kEnable, nullptr), "start its endpoint");
 
   char name[256];
@@ -137,7 +142,7 @@ Endpoint::Endpoint(const std::string& ip, Bytes memory)
 
 void Endpoint::open_queue() {
   ofi::QueueAttributes wanted{};
-  wanted.format = ofi::kContextFormat;
+  wanted.format = ofi::kMessageFormat;
   open(queue_, "make its queue", [&](auto made) {
     wanted.wait_obj = ofi::kWaitFd;
     if (domain_->ops->cq_open(domain_.get(), &wanted, made, nullptr) == 0) return 0;
@@ -151,35 +156,63 @@ void Endpoint::open_queue() {
   }
 }
 
-Endpoint::Remote Endpoint::meet(const Access& theirs) {
+std::optional<Endpoint::Remote> Endpoint::meet(const Access& theirs) {
   Remote remote{0, theirs.key, theirs.base};
-  if (theirs.provider != access_.provider || theirs.name.size() != access_.name.size() ||
-      addresses_->ops->insert(addresses_.get(), theirs.name.data(), 1, &remote.number, 0,
-                              nullptr) != 1) {
-    throw std::runtime_error(text("its address, from the provider ", theirs.provider,
-                                  ", does not suit ", provider(), " on ", device()));
-  }
-  return remote;
+  const bool fits = theirs.provider == access_.provider &&
+                    theirs.name.size() == access_.name.size() &&
+                    addresses_->ops->insert(addresses_.get(), theirs.name.data(), 1, &remote.number,
+                                            0, nullptr) == 1;
+  return fits ? std::optional(remote) : std::nullopt;
 }
 
-bool Endpoint::read(const Bytes& to, const Remote& from, uint64_t offset, ofi::Context* context) {
-  const ssize_t status =
-      endpoint_->rma->read(endpoint_.get(), to.data(), to.size(), registration_->mem_desc,
-                           from.number, from.base + offset, from.key, context);
-  if (status != 0 && status != -EAGAIN) throw std::runtime_error(described(status));
-  return status == 0;
+template <typename Post>
+bool Endpoint::begin(OnDone on_done, Post post) {
+  auto operation = std::make_unique<Operation>(Operation{{}, std::move(on_done)});
+  void* const context = static_cast<ofi::Context*>(operation.get());
+  const ssize_t status = post(registration_->mem_desc, context);
+  if (status == -EAGAIN) return false;
+  operations_[context] = std::move(operation);
+  if (status != 0) finish(context, 0, described(status));
+  return true;
 }
 
-std::optional<Endpoint::Completion> Endpoint::next_completion() {
-  void* context;
-  const ssize_t status = queue_->ops->read(queue_.get(), &context, 1);
-  if (status == 1) return Completion{static_cast<ofi::Context*>(context), ""};
-  if (status == -EAGAIN) return {};
+// A provider also reports errors on buffers of its own.
+void Endpoint::finish(void* context, uint64_t size, const std::string& error) {
+  if (const auto operation = operations_.extract(context)) operation.mapped()->on_done(size, error);
+}
+
+bool Endpoint::send(const Bytes& message, const Remote& to, OnDone on_done) {
+  return begin(std::move(on_done), [&](void* memory, void* context) {
+    return endpoint_->msg->send(endpoint_.get(), message.data(), message.size(), memory, to.number,
+                                context);
+  });
+}
+
+bool Endpoint::receive(const Bytes& buffer, OnDone on_done) {
+  return begin(std::move(on_done), [&](void* memory, void* context) {
+    return endpoint_->msg->recv(endpoint_.get(), buffer.data(), buffer.size(), memory,
+                                ofi::kAnyPeer, context);
+  });
+}
+
+bool Endpoint::read(const Bytes& to, const Remote& from, uint64_t offset, OnDone on_done) {
+  return begin(std::move(on_done), [&](void* memory, void* context) {
+    return endpoint_->rma->read(endpoint_.get(), to.data(), to.size(), memory, from.number,
+                                from.base + offset, from.key, context);
+  });
+}
+
+bool Endpoint::progress() {
+  ofi::QueueEntry entries[32];
+  const ssize_t count = queue_->ops->read(queue_.get(), entries, std::size(entries));
+  for (ssize_t i = 0; i < count; ++i) finish(entries[i].op_context, entries[i].len, "");
+  if (count >= 0 || count == -EAGAIN) return count > 0;
   ofi::QueueError error{};
-  if (status != -ofi::kErrorAvailable || queue_->ops->readerr(queue_.get(), &error, 0) != 1) {
-    throw Failure(KPS_INTERNAL, text("The RDMA device has failed: ", described(status), "."));
+  if (count != -ofi::kErrorAvailable || queue_->ops->readerr(queue_.get(), &error, 0) != 1) {
+    throw Failure(KPS_INTERNAL, text("The RDMA device has failed: ", described(count), "."));
   }
-  return Completion{static_cast<ofi::Context*>(error.op_context), described(-error.err)};
+  finish(error.op_context, 0, described(-error.err));
+  return true;
 }
 
 bool Endpoint::may_sleep() {

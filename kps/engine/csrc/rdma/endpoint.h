@@ -1,14 +1,18 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
+#include <unordered_map>
 
 #include "base/fd.h"
 #include "base/memory.h"
 #include "rdma/libfabric.h"
 
 namespace kps {
+
+uint64_t random_bits();
 
 // One libfabric endpoint with one stretch of registered memory, which peers may read and none may
 // write. Any one thread at a time may use it.
@@ -27,10 +31,8 @@ class Endpoint {
   struct Remote {
     uint64_t number, key, base;
   };
-  struct Completion {
-    ofi::Context* context;
-    std::string error;
-  };
+  // Gets the size of a message that was received. The error is empty if all went well.
+  using OnDone = std::function<void(uint64_t size, const std::string& error)>;
 
   // It is on the device that has the address `ip`, or else on the first. Throws a failure that
   // names the fix.
@@ -39,13 +41,15 @@ class Endpoint {
   const std::string& provider() const { return access_.provider; }
   std::string device() const { return info_->domain_attr->name; }
   const Access& access() const { return access_; }
-  Remote meet(const Access& theirs);
+  std::optional<Remote> meet(const Access& theirs);  // Nothing if that is of another kind.
 
-  // Begins to read into a piece of its memory, unless it is too busy. A refusal is thrown as a
-  // std::runtime_error.
-  bool read(const Bytes& to, const Remote& from, uint64_t offset, ofi::Context* context);
-  // Some providers serve the peers' reads only during this call.
-  std::optional<Completion> next_completion();
+  // These begin to work on a piece of its memory, or return false if it is too busy. `on_done` is
+  // called in `progress`, or at once if the provider refuses.
+  bool send(const Bytes& message, const Remote& to, OnDone on_done);
+  bool receive(const Bytes& buffer, OnDone on_done);
+  bool read(const Bytes& to, const Remote& from, uint64_t offset, OnDone on_done);
+  // Returns whether anything was completed. Some providers move data only during this call.
+  bool progress();
 
   // Readable when there is work to do. Some providers have none.
   const Fd& wake_up() const { return wake_up_; }
@@ -58,9 +62,17 @@ class Endpoint {
   template <typename Object>
   using Owned = std::unique_ptr<Object, Close>;
 
+  struct Operation : ofi::Context {
+    OnDone on_done;
+  };
+
   void open_queue();
+  template <typename Post>
+  bool begin(OnDone on_done, Post post);
+  void finish(void* context, uint64_t size, const std::string& error);
 
   const Bytes memory_;
+  std::unordered_map<void*, std::unique_ptr<Operation>> operations_;
   const std::shared_ptr<ofi::Info> info_;
   Owned<ofi::Fabric> fabric_;
   Owned<ofi::Domain> domain_;

@@ -27,6 +27,8 @@ Library load() {
   // This sizes the queue of completions, of which kps has few at a time. The default takes 16 MiB
   // of locked memory for each endpoint, and is more than soft-RoCE allows.
   setenv("FI_UNIVERSE_SIZE", "120", /*replace=*/0);
+  // libfabric would take an empty one to mean that no provider will do.
+  if (const char* asked = std::getenv("FI_PROVIDER"); asked && !*asked) unsetenv("FI_PROVIDER");
   void* const handle = open_and_keep_signals("libfabric.so.1");
   Library loaded;
   const auto find = [&](auto& function, const char* name) {

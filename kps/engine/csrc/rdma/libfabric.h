@@ -11,15 +11,16 @@ namespace kps::ofi {
 
 constexpr uint32_t kVersion = 1 << 16 | 9;
 
-constexpr uint64_t kRma = 1 << 2, kRead = 1 << 8, kReceive = 1 << 10, kTransmit = 1 << 11,
-                   kRemoteRead = 1 << 12, kRemoteCommunication = 1ull << 52;
+constexpr uint64_t kMessages = 1 << 1, kRma = 1 << 2, kRead = 1 << 8, kReceive = 1 << 10,
+                   kSend = 1 << 11, kRemoteRead = 1 << 12, kRemoteCommunication = 1ull << 52;
 constexpr uint64_t kNumericHost = 1ull << 55, kSource = 1ull << 57;
 constexpr uint64_t kContext = 1ull << 59, kContext2 = 1ull << 52;
 constexpr int kMrLocal = 1 << 2, kMrVirtualAddress = 1 << 4, kMrAllocated = 1 << 5,
               kMrProviderKey = 1 << 6;
 constexpr int kReliableDatagrams = 3, kThreadPerDomain = 3, kManualProgress = 2, kTable = 2;
-constexpr int kContextFormat = 1, kNoWait = 0, kWaitFd = 3, kGetWait = 5, kEnable = 6;
+constexpr int kMessageFormat = 2, kNoWait = 0, kWaitFd = 3, kGetWait = 5, kEnable = 6;
 constexpr int kErrorAvailable = 259;
+constexpr uint64_t kAnyPeer = -1;
 
 using Unused = void*;
 
@@ -66,6 +67,12 @@ struct QueueAttributes {
   uint64_t flags;
   int format, wait_obj, signaling_vector, wait_cond;
   Unused wait_set;
+};
+
+struct QueueEntry {
+  void* op_context;
+  uint64_t flags;
+  size_t len;
 };
 
 struct QueueError {
@@ -123,6 +130,13 @@ struct Endpoint {
     Unused setname;
     int (*getname)(Id*, void* name, size_t* size);
   };
+  struct Messages {
+    size_t size;
+    ssize_t (*recv)(Endpoint*, void* to, size_t size, void* mem_desc, uint64_t peer, void* context);
+    Unused recvv, recvmsg;
+    ssize_t (*send)(Endpoint*, const void* from, size_t size, void* mem_desc, uint64_t peer,
+                    void* context);
+  };
   struct Rma {
     size_t size;
     ssize_t (*read)(Endpoint*, void* to, size_t size, void* mem_desc, uint64_t peer, uint64_t from,
@@ -131,7 +145,7 @@ struct Endpoint {
   Id id;
   Unused ops;
   Naming* cm;
-  Unused msg;
+  Messages* msg;
   Rma* rma;
 };
 

@@ -11,12 +11,23 @@ namespace kps {
 namespace {
 
 // A payload up to this size goes with its header, which is quicker than reading it afterwards.
-constexpr uint64_t kMostInline = 8 << 10;
+constexpr uint64_t kMostInline = 16 << 10;
 constexpr size_t kMostReads = 64;
-// Providers do not wake a sleeper for everything, such as a connection that has been made.
+// Providers do not wake a sleeper for everything, and some for nothing.
 constexpr double kNapSeconds = 1e-3;
-// Reads also fail when their peer dies or freezes. Its link gets this long to tell that first.
-constexpr double kLinkFirstSeconds = 1;
+// The fabric also reports errors when a peer dies. Its socket gets this long to tell that first.
+constexpr double kSocketFirstSeconds = 1;
+
+// The payload of a kAccess.
+struct Access {
+  Endpoint::Access endpoint;
+  uint64_t token = 0;
+
+  template <class Io>
+  void fields(Io& io) {
+    io(endpoint, token);
+  }
+};
 
 // The payload of a kParcel, whose own header has its id, its offset in the frame and its length.
 struct Parcel {
@@ -25,13 +36,10 @@ struct Parcel {
 };
 
 // Larger than any packet, and nowhere alike.
-const std::string& trial_text() {
-  static const std::string& made = *[] {
-    auto* const numbers = new std::string;
-    while (numbers->size() < 4 * kMostInline) *numbers += std::to_string(numbers->size());
-    return numbers;
-  }();
-  return made;
+std::string trial_text() {
+  std::string numbers;
+  while (numbers.size() <= kMostInline) numbers += std::to_string(numbers.size());
+  return numbers;
 }
 
 }  // namespace
@@ -40,14 +48,25 @@ bool RdmaMesh::is_far(const Link& link) const {
   return link.up && link.lane != kControl && !plan_.same_host(plan_.self, link.peer);
 }
 
-bool RdmaMesh::is_busy() const {
-  return !is_retired_ && !is_closing() &&
-         !(uncollected_.empty() && unstarted_.empty() && started_.empty());
-}
-
 bool RdmaMesh::is_registered(const Bytes& bytes) const {
   return uintptr_t(bytes.data()) - uintptr_t(memory_.data()) < memory_.size() &&
          bytes.piece_at(0).size == bytes.size();
+}
+
+bool RdmaMesh::has_uncollected() const {
+  return std::any_of(peers_.begin(), peers_.end(), [](const auto& entry) {
+    return entry.second.link.active() && !entry.second.uncollected.empty();
+  });
+}
+
+bool RdmaMesh::connected() const {
+  return has_greeted_ && std::all_of(peers_.begin(), peers_.end(), [](const auto& entry) {
+           return entry.second.has_read && entry.second.has_been_read;
+         });
+}
+
+bool RdmaMesh::has_output() const {
+  return reading_ > 0 || !unstarted_.empty() || has_uncollected() || Mesh::has_output();
 }
 
 Bytes RdmaMesh::block(uint64_t size) {
@@ -57,28 +76,34 @@ Bytes RdmaMesh::block(uint64_t size) {
 
 // Not before there are links, so that the other tasks hear why if it fails.
 void RdmaMesh::open(Link& link) try {
-  endpoint_.emplace(link.active() ? own_ip(link.channel().fd()) : "", memory_);
+  endpoint_.emplace(own_ip(link.channel().fd()), memory_);
+  const uint64_t size = Messenger::kMemoryBytes;
+  messenger_.emplace(*endpoint_, memory_.slice(memory_.size() - size, size));
 } catch (const Failure& failure) {
   throw Failure(failure.kind, text("On ", plan_.who(plan_.self), ", ", failure.message),
                 plan_.self);
 }
 
-void RdmaMesh::greet(Link& link) {
-  if (!endpoint_) open(link);
-  if (std::exchange(peers_[link.peer].link, &link)) return;
-  trials_left_ += 2;
-  link.send(links_.header_of(Type::kAccess), encode(endpoint_->access()));
+RdmaMesh::Peer& RdmaMesh::greet(Link& link) {
+  if (const auto known = peers_.find(link.peer); known != peers_.end()) return known->second;
+  if (!messenger_) open(link);
+  Messenger::Stream& stream = messenger_->add_stream();
+  link.replace(std::make_unique<RdmaChannel>(std::move(link.channel()), *messenger_, stream));
+  link.send(links_.header_of(Type::kAccess), encode(Access{endpoint_->access(), stream.own_token}));
+  link.flush();  // By the socket, which has been proved.
+  return peers_.emplace(link.peer, Peer{link, stream, running_time()}).first->second;
 }
 
 void RdmaMesh::send(int peer, Header header, Bytes payload) {
-  Peer& to = peers_[peer];
-  if (!to.link || !to.link->active() || (to.departures == 0 && payload.size() <= kMostInline)) {
+  const auto to = peers_.find(peer);
+  if (to == peers_.end() || !to->second.link.active() ||
+      (to->second.departures == 0 && payload.size() <= kMostInline)) {
     return Mesh::send(peer, header, std::move(payload));
   }
   header.generation = plan_.generation;
   header.payload = payload.size();
   departures_.push_back({peer, header, std::move(payload)});
-  ++to.departures;
+  ++to->second.departures;
   send_parcels();
 }
 
@@ -94,14 +119,15 @@ void RdmaMesh::let_go_of(uint64_t exchange) {
 void RdmaMesh::send_parcels() {
   for (; !departures_.empty(); departures_.pop_front()) {
     Departure& next = departures_.front();
+    Peer& peer = peers_.at(next.peer);
     if (next.payload.size() <= kMostInline) {
-      peers_[next.peer].link->send(next.header, next.payload);
+      peer.link.send(next.header, next.payload);
     } else {
-      while (next.parcelled < next.payload.size()) {
+      while (next.parcelled < next.payload.size() && peer.link.active()) {
         if (!send_parcel(next)) return;
       }
     }
-    --peers_[next.peer].departures;
+    --peer.departures;
   }
 }
 
@@ -118,9 +144,10 @@ bool RdmaMesh::send_parcel(Departure& departure) {
   }
   header.exchange = ++last_id_;
   const Parcel parcel{departure.header, uint64_t(data.data() - memory_.data())};
-  Link& link = *peers_[departure.peer].link;
-  link.send(header, Bytes::copy_of({reinterpret_cast<const char*>(&parcel), sizeof parcel}));
-  uncollected_[{departure.peer, header.exchange}] = std::move(data);
+  Peer& peer = peers_.at(departure.peer);
+  peer.link.send(header, Bytes::copy_of({reinterpret_cast<const char*>(&parcel), sizeof parcel}));
+  peer.link.flush();  // So that it is read while the next is copied.
+  peer.uncollected[header.exchange] = std::move(data);
   departure.parcelled += header.length;
   counters_.bytes_sent += header.length;
   return true;
@@ -128,192 +155,174 @@ bool RdmaMesh::send_parcel(Departure& departure) {
 
 void RdmaMesh::on_frame(Connection& from, const Header& header, Bytes payload) {
   Link& link = static_cast<Link&>(from);
-  if (!is_far(link) || is_closing()) return Mesh::on_frame(link, header, std::move(payload));
-  Peer& peer = peers_[link.peer];
+  if (!is_far(link) || is_closing() || header.type == Type::kHeartbeat) {
+    return Mesh::on_frame(link, header, std::move(payload));
+  }
+  Peer& peer = greet(link);
   switch (header.type) {
-    case Type::kAccess: return on_access(link, payload);
-    case Type::kParcel: return on_parcel(link, header, payload);
-    case Type::kCollected: return on_collected(link.peer, header.exchange);
-    case Type::kBye: forget_departures_to(link.peer); [[fallthrough]];
-    case Type::kHeartbeat: return Mesh::on_frame(link, header, std::move(payload));
+    case Type::kAccess: return on_access(peer, payload);
+    case Type::kParcel: return on_parcel(peer, header, payload);
+    case Type::kBye: return on_goodbye(peer);
+    case Type::kCollected:
+      peer.uncollected.erase(header.exchange);
+      peer.has_been_read = true;
+      return send_parcels();
     default:
       if (peer.arrivals.empty()) return Mesh::on_frame(link, header, std::move(payload));
       peer.arrivals.push_back({header, std::move(payload), 0});
   }
 }
 
-void RdmaMesh::on_access(Link& link, const Bytes& payload) {
-  greet(link);
-  try {
-    peers_[link.peer].remote = endpoint_->meet(decode<Endpoint::Access>(payload));
-  } catch (const std::runtime_error& error) {
-    return note_fault(link.peer, error.what());
+void RdmaMesh::on_access(Peer& peer, const Bytes& payload) {
+  const auto theirs = decode<Access>(payload);
+  peer.stream.their_token = theirs.token;
+  peer.stream.remote = endpoint_->meet(theirs.endpoint);
+  if (!peer.stream.remote) {
+    return peer.stream.fail(text("its address, from ", theirs.endpoint.provider, ", does not fit"));
   }
-  send(link.peer, links_.header_of(Type::kHeartbeat), Bytes::copy_of(trial_text()));
+  send(peer.link.peer, links_.header_of(Type::kHeartbeat), Bytes::copy_of(trial_text()));
 }
 
-void RdmaMesh::on_parcel(Link& link, const Header& header, const Bytes& payload) {
-  Peer& peer = peers_[link.peer];
-  if (!peer.fault.empty()) return;
-  if (!peer.remote || payload.size() != sizeof(Parcel)) return note_fault(link.peer, "bad parcel");
+void RdmaMesh::on_parcel(Peer& peer, const Header& header, const Bytes& payload) {
+  if (!peer.stream.fault.empty()) return;
+  if (!peer.stream.remote || payload.size() != sizeof(Parcel)) {
+    return peer.stream.fail("a frame has the wrong size");
+  }
   Parcel parcel;
   std::memcpy(&parcel, payload.data(), sizeof parcel);
   if (header.offset == 0) {
-    Bytes place = landing(link, parcel.frame);
-    if (place.size() != parcel.frame.payload) return note_fault(link.peer, "bad parcel");
+    Bytes place = landing(peer.link, parcel.frame);
+    if (place.size() != parcel.frame.payload) return peer.stream.fail("a frame has the wrong size");
     peer.arrivals.push_back({parcel.frame, std::move(place), parcel.frame.payload});
   }
   Arrival& arrival = peer.arrivals.at(peer.arrivals.size() - 1);
   const Bytes place = arrival.payload.slice(header.offset, header.length);
-  unstarted_.push_back({{}, link.peer, header.exchange, parcel.from, &arrival, place, {}});
+  unstarted_.push_back({peer, header.exchange, parcel.from, arrival, place});
+  start_reads();
 }
 
-void RdmaMesh::on_collected(int peer, uint64_t id) {
-  uncollected_.erase({peer, id});
-  if (!std::exchange(peers_[peer].has_been_read, true)) --trials_left_;
-  send_parcels();
-}
-
-// Only after a goodbye. A peer whose link has merely broken may still be reading.
-void RdmaMesh::forget_departures_to(int peer) {
-  uncollected_.erase(uncollected_.lower_bound({peer, 0}), uncollected_.lower_bound({peer + 1, 0}));
-  const auto is_for_it = [&](const Departure& each) { return each.peer == peer; };
-  departures_.erase(std::remove_if(departures_.begin(), departures_.end(), is_for_it),
-                    departures_.end());
-  peers_[peer].departures = 0;
+// Parcels are given up only now. A peer whose link has merely broken may still be reading them.
+void RdmaMesh::on_goodbye(Peer& peer) {
+  peer.link.close();
+  peer.uncollected.clear();
   send_parcels();
 }
 
 void RdmaMesh::start_reads() {
-  for (auto next = unstarted_.begin(); next != unstarted_.end() && started_.size() < kMostReads;) {
-    const auto read = next++;
-    if (read->buffer.size() == 0) {
-      const auto buffer =
-          is_registered(read->place) ? read->place : incoming_.take(read->place.size());
-      if (!buffer) return;
-      read->buffer = *buffer;
-      read->since = running_time();
-    }
-    try {
-      if (endpoint_->read(read->buffer, *peers_[read->peer].remote, read->from, &*read)) {
-        started_.splice(started_.end(), unstarted_, read);
-      }
-    } catch (const std::runtime_error& error) {
-      note_fault(read->peer, error.what());
-      unstarted_.erase(read);
-    }
+  for (; !unstarted_.empty() && reading_ < kMostReads; unstarted_.pop_front()) {
+    const Read& read = unstarted_.front();
+    if (!read.peer.link.active() || !read.peer.stream.fault.empty()) continue;
+    const auto buffer = is_registered(read.place) ? read.place : incoming_.take(read.place.size());
+    if (!buffer) return;
+    const auto on_done = [this, read, buffer](uint64_t, const std::string& error) {
+      --reading_;
+      error.empty() ? on_read(read, *buffer) : read.peer.stream.fail(error);
+    };
+    ++reading_;
+    if (endpoint_->read(*buffer, *read.peer.stream.remote, read.from, on_done)) continue;
+    --reading_;
+    return;
   }
 }
 
-bool RdmaMesh::finish_reads() {
-  bool any = false;
-  while (const std::optional<Endpoint::Completion> done = endpoint_->next_completion()) {
-    const auto is_it = [&](const ofi::Context& each) { return &each == done->context; };
-    const auto read = std::find_if(started_.begin(), started_.end(), is_it);
-    if (read == started_.end()) continue;  // A provider also reports on buffers of its own.
-    any = true;
-    Peer& peer = peers_[read->peer];
-    if (done->error.empty()) {
-      read->place.copy_from(read->buffer);
-      read->arrival->missing -= read->place.size();
-      counters_.bytes_received += read->place.size();
-      Header collected = links_.header_of(Type::kCollected);
-      collected.exchange = read->id;
-      peer.link->send(collected);
-      peer.answered = running_time();
-    } else {
-      note_fault(read->peer, done->error);
-    }
-    started_.erase(read);
-    start_reads();  // So that the card works while this thread sums.
-    deliver(peer);
-  }
-  return any;
+void RdmaMesh::on_read(const Read& read, const Bytes& buffer) {
+  if (is_closing() || !read.peer.link.active()) return;
+  Header collected = links_.header_of(Type::kCollected);
+  collected.exchange = read.id;
+  read.peer.link.send(collected);
+  read.place.copy_from(buffer);
+  read.arrival.missing -= buffer.size();
+  counters_.bytes_received += buffer.size();
+  deliver(read.peer);
 }
 
 void RdmaMesh::deliver(Peer& peer) {
-  while (!peer.arrivals.empty() && peer.arrivals.front().missing == 0 && peer.link->active()) {
+  while (!peer.arrivals.empty() && peer.arrivals.front().missing == 0) {
     Arrival whole = std::move(peer.arrivals.front());
     peer.arrivals.pop_front();
     if (whole.header.type != Type::kHeartbeat) {
-      Mesh::on_frame(*peer.link, whole.header, std::move(whole.payload));
-    } else if (whole.payload.view() == trial_text()) {
-      --trials_left_;
-    } else {
-      note_fault(peer.link->peer, "the bytes that came were wrong");
+      Mesh::on_frame(peer.link, whole.header, std::move(whole.payload));
+    } else if (!(peer.has_read = whole.payload.view() == trial_text())) {
+      peer.stream.fail("the bytes that came were wrong");
     }
   }
 }
 
-void RdmaMesh::note_fault(int number, const std::string& why) {
-  Peer& peer = peers_[number];
-  if (!peer.fault.empty()) return;
-  peer.fault = why;
-  peer.faulted = running_time();
+// Where nothing can wake the thread, it stays awake for as long as the fabric is in use.
+double RdmaMesh::allowed_sleep(double seconds) {
+  const Fd& wake_up = endpoint_->wake_up();
+  if (wake_up && std::exchange(is_watching_, seconds > 0) != (seconds > 0)) {
+    seconds > 0 ? poller_.watch(wake_up, this) : poller_.forget(wake_up);
+  }
+  if (seconds <= 0) return 0;
+  if (wake_up) return !endpoint_->may_sleep() ? 0 : has_output() ? kNapSeconds : seconds;
+  sched_yield();
+  return now() - progressed_ < kNapSeconds ? 0 : kNapSeconds;
+}
+
+bool RdmaMesh::progress() {
+  bool happened = messenger_->progress();
+  if (happened) progressed_ = now();
+  for (auto& [number, peer] : peers_) {
+    if (!peer.link.active() || !peer.link.channel().holds_input()) continue;
+    peer.link.read();
+    happened = true;
+  }
+  start_reads();
+  return happened;
 }
 
 bool RdmaMesh::poll(double seconds) {
-  const bool was_busy = is_busy();
-  if (endpoint_ && endpoint_->wake_up() && std::exchange(is_watching_, was_busy) != was_busy) {
-    was_busy ? poller_.watch(endpoint_->wake_up(), this) : poller_.forget(endpoint_->wake_up());
-  }
-  if (was_busy && seconds > 0) {
-    seconds = endpoint_->may_sleep() ? std::min(seconds, kNapSeconds) : 0;
-    if (!endpoint_->wake_up()) sched_yield();
-  }
-  const bool happened = Mesh::poll(seconds);
-  if (!has_greeted_ && !is_retired_ && Mesh::connected()) {
+  if (is_retired_) return Mesh::poll(seconds);
+  bool happened = Mesh::poll(messenger_ ? std::min(seconds, allowed_sleep(seconds)) : seconds);
+  if (!has_greeted_ && Mesh::connected()) {
     for (const auto& link : links_.all()) {
-      if (is_far(*link)) greet(*link);
+      if (!is_far(*link)) continue;
+      if (!link->active()) return happened;  // The next tick reports it.
+      greet(*link);
     }
-    has_greeted_ = true;
+    has_greeted_ = happened = true;
   }
-  if (!is_busy()) return happened;
-  start_reads();
-  return finish_reads() || happened;
+  return (messenger_ && progress()) || happened;
 }
 
 bool RdmaMesh::flush() {
-  const auto is_awaited = [&](const auto& each) { return peers_[each.first.first].link->active(); };
-  if (is_leaving_ && !is_closing() &&
-      std::none_of(uncollected_.begin(), uncollected_.end(), is_awaited)) {
-    Mesh::say_goodbye();
-  }
+  if (is_leaving_ && !is_closing() && !has_uncollected()) Mesh::say_goodbye();
   return Mesh::flush();
 }
 
-// Only the reader judges. A sender that waits would also blame a peer that a third one holds up.
+// Heartbeats go through the fabric too, so the mesh notices one that has fallen silent.
 void RdmaMesh::tick() {
+  if (is_closing()) return;
+  if (messenger_) progress();  // After this process itself was stopped, they may be waiting.
+  const double time = running_time(), patience = links_.joining_seconds();
+  for (auto& [number, peer] : peers_) {
+    if (!peer.link.active()) continue;
+    const bool is_overdue =
+        !(peer.has_read && peer.has_been_read) && time - peer.greeted > patience;
+    if (is_overdue) peer.stream.fail("no answer");
+    if (peer.stream.fault.empty()) continue;
+    if (!is_overdue && time - peer.stream.faulted < kSocketFirstSeconds) continue;
+    links_.doubt(number);
+    lose(peer.link,
+         text("answers over TCP, but ", plan_.tasks[plan_.self].name, " cannot reach it by RDMA (",
+              peer.stream.fault, ").", advice_on(peer.link)));
+  }
   Mesh::tick();
-  if (!endpoint_ || is_closing()) return;
-  finish_reads();
-  const double time = running_time();
-  const double patience = connected() ? plan_.peer_timeout : links_.joining_seconds();
-  for (const auto* reads : {&unstarted_, &started_}) {
-    for (const Read& read : *reads) {
-      if (read.since > 0 && time - std::max(read.since, peers_[read.peer].answered) > patience) {
-        note_fault(read.peer, text("no answer for ", patience, " s"));
-      }
-    }
-  }
-  for (const Peer& peer : peers_) {
-    if (peer.fault.empty() || time - peer.faulted < kLinkFirstSeconds || !peer.link->active()) {
-      continue;
-    }
-    links_.doubt(peer.link->peer);
-    lose(*peer.link,
-         text("answers over TCP, but ", plan_.tasks[plan_.self].name,
-              " cannot read from it by RDMA (", peer.fault, ").\n  It uses ", endpoint_->provider(),
-              " on ", endpoint_->device(),
+}
+
+std::string RdmaMesh::advice_on(const Link& link) const {
+  if (!endpoint_ || !is_far(link)) return "";
+  return text("\n  That link uses RDMA, with ", endpoint_->provider(), " on ", endpoint_->device(),
               ". Check that both hosts' devices are on one network, or choose them with "
-              "FI_VERBS_IFACE or FI_EFA_IFACE. Too low a `ulimit -l` has the same effect."));
-  }
+              "FI_VERBS_IFACE or FI_EFA_IFACE, and that `ulimit -l` is unlimited.");
 }
 
 // What has been lent stays untouched until the endpoint is closed, since a peer may be reading it.
 void RdmaMesh::retire(const std::set<int>& doubted) {
   is_retired_ = true;
   departures_.clear();
+  if (is_watching_) poller_.forget(endpoint_->wake_up());
   Mesh::retire(doubted);
 }
 

@@ -58,6 +58,7 @@ Moved Channel::write(const IoList& pieces) {
   const ssize_t sent = sendmsg(fd_.get(), &message, MSG_NOSIGNAL);
   if (sent < 0) return nothing();
   fd_to_send_ = -1;
+  bytes_written_ += sent;
   return {uint64_t(sent), uint64_t(sent) == pieces.bytes};
 }
 
@@ -74,7 +75,10 @@ Moved Channel::read(const IoList& pieces) {
     std::memcpy(&fd, room.bytes + CMSG_LEN(0), sizeof fd);
     fd_received_ = Fd(fd);
   }
+  bytes_read_ += got;
   return {uint64_t(got), uint64_t(got) == pieces.bytes};
 }
+
+void Channel::finish() { shutdown(fd_.get(), SHUT_WR); }
 
 }  // namespace kps

@@ -44,6 +44,7 @@ class Channel {
   virtual bool holds_output() const { return false; }
   virtual bool holds_input() const { return false; }
   virtual void on_readable() {}  // Its socket is, and `read` will follow.
+  virtual void finish();         // Nothing more will be written.
 
   // A byte to go ahead of all else, in the clear.
   void begin_with(uint8_t byte) { first_byte_ = byte; }
@@ -51,6 +52,9 @@ class Channel {
   void attach(const Fd& fd) { fd_to_send_ = fd.get(); }
   Fd take_attached() { return std::move(fd_received_); }
   const Fd& fd() const { return fd_; }
+
+ protected:
+  uint64_t bytes_written_ = 0, bytes_read_ = 0;
 
  private:
   Fd fd_, fd_received_;

@@ -53,7 +53,7 @@ void Connection::flush() {
   while (can_write()) write_once();
   if (active_ && finishing_ && !finished_ && !has_output()) {
     finished_ = true;
-    shutdown(channel_->fd().get(), SHUT_WR);
+    channel_->finish();
   }
 }
 

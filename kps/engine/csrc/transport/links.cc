@@ -288,7 +288,8 @@ void Links::retire() {
   for (const auto& link : links_) {
     if (link->up && link->lane == kControl) continue;
     const bool is_good = link->up && !link->on_trial && !doubted_.count(link->peer);
-    is_good && !plan_.same_host(plan_.self, link->peer) ? link->suspend() : link->freeze();
+    is_good && !plan_.same_host(plan_.self, link->peer) && !plan_.rdma ? link->suspend()
+                                                                       : link->freeze();
   }
 }
 

@@ -101,7 +101,8 @@ void Mesh::tick() {
       lose(*link, text("has been silent for ", plan_.peer_timeout,
                        " s.\n  It is frozen, or cut off from ", plan_.tasks[plan_.self].name,
                        ", or the link between them drops large packets. If such pauses are normal "
-                       "there, raise KPS_PEER_TIMEOUT."));
+                       "there, raise KPS_PEER_TIMEOUT.",
+                       advice_on(*link)));
     }
   }
 }

@@ -43,6 +43,7 @@ class Mesh : public Transport, Connection::Handler {
   KeptLinks take_kept() override { return links_.take_kept(); }
 
  protected:
+  virtual std::string advice_on(const Link&) const { return ""; }  // On one that is silent.
   bool is_closing() const { return close_due_.has_value(); }
   void lose(const Link& link, const std::string& how);
 
