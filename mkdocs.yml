@@ -61,6 +61,7 @@ nav:
       - deploy.md
       - launchers.md
       - gpu.md
+      - rdma.md
       - slow-links.md
       - reliability.md
       - watching.md

@@ -64,7 +64,7 @@ TEST_CASE("a server that is done stays until its last results have been read") {
 TEST_CASE("messages are put in order, and those with another token are dropped") {
   struct End {
     kps::Bytes memory = kps::map_for_card(kps::Messenger::kMemoryBytes);
-    kps::Endpoint endpoint{"127.0.0.1", memory};
+    kps::Endpoint endpoint{"this test", "127.0.0.1", memory};
     kps::Messenger messenger{endpoint, memory};
     kps::Messenger::Stream& stream = messenger.add_stream();
   } sender, receiver;

@@ -89,7 +89,7 @@ def test_low_limit_on_locked_memory_is_named(site, need, megabytes, threads):
     limited = ["prlimit", f"--memlock={megabytes << 20}", "setpriv", "--bounding-set=-ipc_lock"]
     env = VERBS | {"KPS_THREADS": threads, "KPS_PEER_TIMEOUT": 20}
     for task in site.job(site.cluster(worker=2), [*limited, *REPORT], **env).values():
-        task.fails("ulimit -l unlimited")
+        task.fails("kps.ConfigError", "ulimit -l unlimited")
 
 
 def test_doctor_suggests_the_setting(site):

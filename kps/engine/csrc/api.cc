@@ -92,7 +92,8 @@ int kps::report(const Failure& failure, kps_error* error) {
 int32_t kps_wire_version(void) { return kps::kWireVersion; }
 
 int32_t kps_try_rdma(const char* ip, kps_rdma_device* found, kps_error* error) try {
-  const kps::Endpoint endpoint(ip, kps::map_for_card(kps::RdmaMesh::kRegisteredBytes));
+  const kps::Endpoint endpoint("this machine", ip,
+                               kps::map_for_card(kps::RdmaMesh::kRegisteredBytes));
   std::snprintf(found->provider, sizeof found->provider, "%s", endpoint.provider().c_str());
   std::snprintf(found->device, sizeof found->device, "%s", endpoint.device().c_str());
   return KPS_NO_ERROR;

@@ -76,20 +76,6 @@ std::string advice(int status) {
               "memlock=-1`, or the capability IPC_LOCK.");
 }
 
-void require(int status, const char* step) {
-  if (status == 0) return;
-  throw Failure(KPS_CONFIG,
-                text("RDMA cannot ", step, " (", described(status), ").\n  ", advice(status)));
-}
-
-// `make` gets the place for the new object, and returns libfabric's status.
-template <typename Owned, typename Make>
-void open(Owned& owned, const char* step, Make make) {
-  typename Owned::pointer made = nullptr;
-  require(make(&made), step);
-  owned.reset(made);
-}
-
 uint64_t random_key(size_t bytes) {
   return random_bits() >> 8 * (8 - std::clamp<size_t>(bytes, 1, 8));
 }
@@ -107,8 +93,21 @@ void Endpoint::Close::operator()(void* object) const {
   id->ops->close(id);
 }
 
-Endpoint::Endpoint(const std::string& ip, Bytes memory)
-    : memory_(std::move(memory)), info_(find_device(ip)) {
+void Endpoint::require(int status, const char* step) const {
+  if (status == 0) return;
+  throw Failure(KPS_CONFIG, text("RDMA cannot ", step, " on ", who_, " (", described(status),
+                                 ").\n  ", advice(status)));
+}
+
+template <typename Object, typename Make>
+void Endpoint::open(Owned<Object>& owned, const char* step, Make make) {
+  Object* made = nullptr;
+  require(make(&made), step);
+  owned.reset(made);
+}
+
+Endpoint::Endpoint(const std::string& who, const std::string& ip, Bytes memory)
+    : who_(who), memory_(std::move(memory)), info_(find_device(ip)) {
   const std::lock_guard lock(setup_mutex);
   ofi::Info* const info = info_.get();
   open(fabric_, "open its fabric",
@@ -171,6 +170,7 @@ bool Endpoint::begin(OnDone on_done, Post post) {
   void* const context = static_cast<ofi::Context*>(operation.get());
   const ssize_t status = post(registration_->mem_desc, context);
   if (status == -EAGAIN) return false;
+  if (status == -ENOMEM) require(status, "make its buffers");
   operations_[context] = std::move(operation);
   if (status != 0) finish(context, 0, described(status));
   return true;

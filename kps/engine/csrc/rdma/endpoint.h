@@ -36,7 +36,7 @@ class Endpoint {
 
   // It is on the device that has the address `ip`, or else on the first. Throws a failure that
   // names the fix.
-  Endpoint(const std::string& ip, Bytes memory);
+  Endpoint(const std::string& who, const std::string& ip, Bytes memory);
 
   const std::string& provider() const { return access_.provider; }
   std::string device() const { return info_->domain_attr->name; }
@@ -66,11 +66,16 @@ class Endpoint {
     OnDone on_done;
   };
 
+  void require(int status, const char* step) const;
+  // `make` gets the place for the new object, and returns libfabric's status.
+  template <typename Object, typename Make>
+  void open(Owned<Object>& owned, const char* step, Make make);
   void open_queue();
   template <typename Post>
   bool begin(OnDone on_done, Post post);
   void finish(void* context, uint64_t size, const std::string& error);
 
+  const std::string who_;
   const Bytes memory_;
   std::unordered_map<void*, std::unique_ptr<Operation>> operations_;
   const std::shared_ptr<ofi::Info> info_;

@@ -74,19 +74,13 @@ Bytes RdmaMesh::block(uint64_t size) {
   return taken ? *std::move(taken) : Mesh::block(size);
 }
 
-// Not before there are links, so that the other tasks hear why if it fails.
-void RdmaMesh::open(Link& link) try {
-  endpoint_.emplace(own_ip(link.channel().fd()), memory_);
-  const uint64_t size = Messenger::kMemoryBytes;
-  messenger_.emplace(*endpoint_, memory_.slice(memory_.size() - size, size));
-} catch (const Failure& failure) {
-  throw Failure(failure.kind, text("On ", plan_.who(plan_.self), ", ", failure.message),
-                plan_.self);
-}
-
 RdmaMesh::Peer& RdmaMesh::greet(Link& link) {
   if (const auto known = peers_.find(link.peer); known != peers_.end()) return known->second;
-  if (!messenger_) open(link);
+  if (!messenger_) {  // Not before there are links, so that the other tasks hear why if it fails.
+    endpoint_.emplace(plan_.who(plan_.self), own_ip(link.channel().fd()), memory_);
+    const uint64_t size = Messenger::kMemoryBytes;
+    messenger_.emplace(*endpoint_, memory_.slice(memory_.size() - size, size));
+  }
   Messenger::Stream& stream = messenger_->add_stream();
   link.replace(std::make_unique<RdmaChannel>(std::move(link.channel()), *messenger_, stream));
   link.send(links_.header_of(Type::kAccess), encode(Access{endpoint_->access(), stream.own_token}));

@@ -70,7 +70,6 @@ class RdmaMesh final : public Mesh, Poller::Watcher {
   bool is_far(const Link& link) const;
   bool is_registered(const Bytes& bytes) const;
   bool has_uncollected() const;
-  void open(Link& link);
   Peer& greet(Link& link);
 
   void send_parcels();
