@@ -2,11 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 ENGINE_SOURCES := $(shell find kps/engine/csrc -type f)
-CXX_FILES := $(shell find kps/engine/csrc ops tests benchmarks -name '*.cc' -o -name '*.h')
+CXX_FILES = $(shell find kps/engine/csrc ops tests benchmarks -name '*.cc' -o -name '*.h')
 OTHERS := build/venv-jax-torch
 ON_EACH := tests/manual tests/one_line tests/sharded_state tests/keras_jobs tests/tables tests/elastic tests/differential tests/backends tests/release/test_release.py::test_training_goes_on_to_the_weights_that_it_would_have_reached
 # One more process than two cores, since many tests wait for a timeout.
 PYTEST = pytest -n 3 --dist worksteal $(if $(LEDGER),--ledger=$(LEDGER))
+# The wheel has ops for these, and for any that SHIP names. There is one jaxlib for each version of
+# XLA's FFI. tensorflow-cpu has no wheel for Arm, where tensorflow itself is the CPU build.
+TENSORFLOW := 2.22
+FRAMEWORKS := tensorflow==$(TENSORFLOW).* $(if $(filter x86_64,$(shell uname -m)),tensorflow-cpu==$(TENSORFLOW).*) \
+  jaxlib==0.10.2 jaxlib==0.11.2 jaxlib==0.12.1 jaxlib==0.12.2
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
 demo: $(VENV)/installed-demo ## Train on 2 workers and 1 ps task
@@ -48,6 +53,12 @@ lint: $(VENV)/installed ## Check style, types and layering
 docs: $(VENV)/installed ## The manual as a site, in build/site
 	$(BIN)/mkdocs build
 
+wheel: ## One manylinux wheel in dist/, which needs no compiler; SHIP='tensorflow==2.19.*' adds ops
+	PYTHON=$(PYTHON) .ci/wheel $(foreach each,$(FRAMEWORKS) $(SHIP),'$(each)')
+
+release: ## The files of a release in dist/, from the last commit; needs micromamba, mamba or conda
+	PYTHON=$(PYTHON) .ci/release
+
 format: $(VENV)/installed
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
@@ -73,7 +84,7 @@ test-torch-loops: $(OTHERS)/installed ## A thousand random PyTorch loops against
 test-versions: ## The core tests on the oldest, a middle and the newest TensorFlow
 	PYTHON=$(PYTHON) tests/versions.sh
 
-test-install: ## Install from a wheel and from git, and change TensorFlow under the install
+test-install: ## Install the wheel with no compiler, then by path and from git, and change frameworks
 	PYTHON=$(PYTHON) tests/install.sh
 
 test-image: ## Build the images, and train in them
@@ -117,4 +128,4 @@ $(VENV)/installed-demo: pyproject.toml setup.py $(ENGINE_SOURCES)
 	$(BIN)/pip install -q -e '.[tensorflow,examples]'
 	touch $@
 
-.PHONY: demo test test-all test-once test-backends lint docs format test-engine test-gpu-engine test-gpu test-differential test-torch-loops test-versions test-install test-image bench compare chaos
+.PHONY: demo test test-all test-once test-backends lint docs wheel release format test-engine test-gpu-engine test-gpu test-differential test-torch-loops test-versions test-install test-image bench compare chaos

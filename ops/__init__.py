@@ -1,1 +1,1 @@
-"""The TensorFlow ops: their source, their builder, and the collectives made of them."""
+"""The back ends, and the native ops through which TensorFlow and JAX call the engine."""

@@ -1,4 +1,4 @@
-"""Compiles native ops against the framework that is running."""
+"""Finds the native ops for the framework that is running, or compiles them against it."""
 
 import hashlib
 import platform
@@ -14,6 +14,10 @@ from kps.errors import ConfigError
 from kps.log import logger
 from kps.ops import cache, compiler
 
+# Only a wheel from `make wheel` has this folder. It needs none of the cache's checks, since whoever
+# can write to it can also write to this file.
+SHIPPED = Path(__file__).parent / "shipped"
+
 _SHARED = Path(__file__).parent / "csrc"
 _FLAGS = ("-std=c++17", "-O2", "-DNDEBUG", "-w", "-fPIC", "-shared")
 
@@ -24,7 +28,7 @@ class Target:
 
     Attributes:
         title: Its name and version, for messages.
-        tag: The same, for file names.
+        tag: The name and version of its ABI, for file names.
         facts: Whatever else tells two builds of it apart.
         libraries: The names of its own that the ops link to.
     """
@@ -37,16 +41,20 @@ class Target:
     libraries: Sequence[str] = ()
 
     def built(self, part: str, description: str, cache_dir: Path) -> Path:
-        """The library of the source `part`, compiled now if the cache lacks it."""
+        """The library of the source `part`: shipped, cached, or else compiled now."""
+        # The key covers the ABI and the sources, so no library is found for any others.
+        name = f"{part}-{self.tag}-{self._key()}.so"
+        if (SHIPPED / name).exists():
+            return SHIPPED / name
 
         def build(output: Path) -> None:
-            compiler.find()
+            compiler.find(f"kps has no {description} that were built for {self.title}")
             logger.info("Building the %s for %s. This happens once.", description, self.title)
             began = time.monotonic()
             self.compile(self.sources / f"{part}.cc", output)
             logger.info("Built in %.0f s.", time.monotonic() - began)
 
-        return cache.cached(cache_dir, f"{part}-{self.tag}-{self._key()}.so", build)
+        return cache.cached(cache_dir, name, build)
 
     def compile(self, source: Path, output: Path) -> None:
         cxx = compiler.find()
@@ -84,5 +92,5 @@ class Target:
             raise ConfigError(
                 f"The ops do not compile against {self.title}.\n"
                 f"  {shlex.join(command)}\n{done.stderr[-3000:]}\n"
-                "  They need a C++17 compiler (g++ 9 or later; CXX chooses one) and 2 GB of memory."
+                "  They need C++17 (g++ 10 or later; CXX chooses one) and 2 GB of memory."
             )

@@ -2,8 +2,11 @@
 # Builds the images, and trains the examples in them.
 # Uses Docker if an engine runs. Otherwise it needs root, buildah and debootstrap, and makes the
 # base image itself, from the package mirror and certificates of this machine.
+# The server and cpu images are always built. TARGETS=cpu leaves out the gpu and torch images.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+
+wanted() { [[ " ${TARGETS:-gpu torch} " == *" $1 "* ]]; }
 
 if docker info >/dev/null 2>&1; then
   build() { docker build -f docker/Dockerfile --target "$1" -t "kps-test-$1" .; }
@@ -34,6 +37,10 @@ build cpu
 test "$(run cpu '' id -u)" != 0
 test "$(run server '' id -u)" != 0
 run server '' python -c 'import importlib.util as u; assert not u.find_spec("tensorflow")'
+for image in server cpu; do
+  run $image '' python -c 'import ctypes; ctypes.CDLL("libfabric.so.1"); ctypes.CDLL("libmlx5.so.1")'
+done
+run cpu '' env CXX=absent kps build | grep ops/shipped/kernels
 
 port=$((20000 + RANDOM % 9000))
 config() {
@@ -55,11 +62,16 @@ if grep Building <<<"$output"; then
   exit 1
 fi
 
-build gpu  # With no GPU here, it must say so and train on the CPU.
-output=$(run gpu '' kps run -n 2 examples/keras_mnist.py 2>&1) || { echo "$output"; exit 1; }
-grep 'Test accuracy with 2 worker(s): 0\.9' <<<"$output"
-grep 'there is no driver here' <<<"$output"
-run gpu '' python -c 'from kps.engine import nvidia; import tensorflow as tf; assert tf.test.is_built_with_cuda()'
+if wanted gpu; then
+  build gpu  # With no GPU here, it must say so and train on the CPU.
+  output=$(run gpu '' kps run -n 2 examples/keras_mnist.py 2>&1) || { echo "$output"; exit 1; }
+  grep 'Test accuracy with 2 worker(s): 0\.9' <<<"$output"
+  grep 'there is no driver here' <<<"$output"
+  run gpu '' python -c 'from kps.engine import nvidia; import tensorflow as tf; assert tf.test.is_built_with_cuda()'
+  run gpu '' env CXX=absent kps build | grep ops/shipped/gpu
+fi
 
-build torch
-run torch '' kps run -n 2 examples/torch_digits.py | grep '2 worker(s): 0\.9'
+if wanted torch; then
+  build torch
+  run torch '' kps run -n 2 examples/torch_digits.py | grep '2 worker(s): 0\.9'
+fi

@@ -1,4 +1,4 @@
-"""Compile the ops for the installed frameworks now, and not on first use."""
+"""Load the ops for the installed frameworks, and compile now any that are missing."""
 
 import argparse
 import importlib.util

@@ -17,7 +17,7 @@ from typing import Any
 from kps import config
 from kps.engine import gpus, library
 from kps.errors import KpsError
-from kps.ops import compiler
+from kps.ops import builder, compiler
 from kps.version import VERSION
 
 _TENSORFLOW = ((2, 16), (2, 22))
@@ -156,7 +156,7 @@ def _tensorflow() -> Iterator[Check]:
     yield judge_tensorflow(tensorflow)
     yield judge_keras(keras, backend, tensorflow)
     ops = _ops()
-    yield _compiler(needed=ops.status != "ok")
+    yield _compiler(ops)
     yield ops
     gpu = _gpu(build)
     yield gpu
@@ -268,12 +268,14 @@ def _cuda_requirement() -> str:
     return ""
 
 
-def _compiler(needed: bool) -> Check:
+def _compiler(ops: Check) -> Check:
+    if ops.detail.startswith(str(builder.SHIPPED)):
+        return Check("compiler", "skip", "the wheel has the ops for this TensorFlow.")
     try:
         return Check("compiler", "ok", f"{' '.join(compiler.find())}.")
     except KpsError as error:
         check = Check.of_error("compiler", error)
-        return check if needed else Check(check.name, "warn", check.detail, check.fix)
+        return check if ops.status != "ok" else Check(check.name, "warn", check.detail, check.fix)
 
 
 def _ops() -> Check:

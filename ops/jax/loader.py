@@ -1,15 +1,14 @@
-"""Compiles the FFI calls against the jaxlib that is running, and loads them into it once."""
+"""Loads the compiled FFI calls into JAX, once."""
 
 import ctypes
 import functools
 from pathlib import Path
 
 import jax
-import jaxlib
 
 from kps.engine import library
 from kps.errors import ConfigError
-from kps.ops.builder import Target
+from kps.ops.jax import builder
 from kps.runtime import session
 
 CALLS = {
@@ -18,15 +17,10 @@ CALLS = {
 }
 
 
-def target() -> Target:
-    version, sources = jaxlib.__version__, Path(__file__).parent / "csrc"
-    return Target(f"jaxlib {version}", f"jax{version}", sources, [f"-I{jax.ffi.include_dir()}"])
-
-
 @functools.cache
 def load() -> Path:
     library.load()  # The calls link to the engine by name, not by path.
-    path = target().built("calls", "FFI calls", session.settings().cache_dir)
+    path = builder.built("calls", session.settings().cache_dir)
     try:
         loaded = ctypes.CDLL(str(path))
     except OSError as error:

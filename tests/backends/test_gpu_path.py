@@ -23,7 +23,7 @@ from harness.pool import Pool
 import kps
 from kps.engine import nvidia
 from kps.frontends.keras.backends import native
-from kps.ops.jax import loader
+from kps.ops.jax import builder, loader
 from kps.ops.torch import devices
 
 
@@ -44,7 +44,7 @@ def simulated(fault=double.NONE):
     }
     if BACKEND == "jax" and not hasattr(loader, "on_cpu"):
         loader.load()
-        loader.on_cpu = ctypes.CDLL(double.built_against(loader.target(), "jax_on_cpu"))
+        loader.on_cpu = ctypes.CDLL(double.built_against(builder.target(), "jax_on_cpu"))
         for name in loader.CALLS["CUDA"]:
             jax.ffi.register_ffi_target(
                 name, jax.ffi.pycapsule(loader.on_cpu[f"{name}_call"]), "cpu"
