@@ -1,5 +1,6 @@
 """Python's stacks, as `faulthandler` writes them. It can, even while the GIL is held."""
 
+import ctypes
 import faulthandler
 import os
 import re
@@ -15,11 +16,19 @@ _IDLE = re.compile(r'/(threading|selectors|socketserver|futures/thread)\.py"')
 _OURS = re.compile(r'/kps/(status|control)/\w+\.py"')
 
 
+def _file_in_memory() -> int:
+    # A Python that was built for an old glibc, as conda's is, has no `os.memfd_create`.
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"stacks", 1)  # MFD_CLOEXEC.
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
 class Stacks:
     """While this is open, the engine can get the stacks by itself."""
 
     def __init__(self) -> None:
-        self._ours, self._engines = os.memfd_create("stacks"), os.memfd_create("stacks")
+        self._ours, self._engines = _file_in_memory(), _file_in_memory()
         self._has_signal = signal.getsignal(_SIGNAL) == signal.SIG_DFL
         if self._has_signal:
             faulthandler.register(_SIGNAL, self._engines)
