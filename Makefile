@@ -23,7 +23,7 @@ test: $(VENV)/installed ## Every feature once, in a few minutes
 
 test-all: test build/keras-hub/installed ## Every test on every back end, in every mode
 	$(BIN)/$(PYTEST) -m 'not quick'
-	$(MAKE) test-backends
+	$(MAKE) test-fabric test-backends
 
 # Keras on torch traces nothing, and so is the quickest. It therefore comes before the others.
 test-once: LEDGER = build/ledger.jsonl
@@ -35,12 +35,20 @@ test-once: $(OTHERS)/installed ## Every test but the slow ones, on at least one 
 	$(BIN)/$(PYTEST) -m 'not quick'
 	KERAS_BACKEND=jax $(OTHERS)/bin/$(PYTEST) $(ON_EACH)
 	cd tests && ../$(BIN)/python -m harness.ledger ../$(LEDGER)
+	$(MAKE) test-fabric
 
 test-backends: $(OTHERS)/installed ## JAX and PyTorch, and Keras's tests on both, with no TensorFlow
 	$(OTHERS)/bin/python -m kps build
 	KERAS_BACKEND=torch $(OTHERS)/bin/$(PYTEST) tests/frameworks
 	KERAS_BACKEND=torch $(OTHERS)/bin/$(PYTEST) $(ON_EACH) $(SELECT)
 	KERAS_BACKEND=jax $(OTHERS)/bin/$(PYTEST) $(ON_EACH) $(SELECT)
+
+test-fabric: $(VENV)/installed ## The jobs' main tests again, over libfabric's tcp provider
+	$(BIN)/$(PYTEST) --over-rdma
+
+test-rdma: $(VENV)/installed ## Sums, training and a kill over real verbs, on soft-RoCE in QEMU
+	$(BIN)/kps build
+	tests/rdma/run.sh $(BIN)/pytest -v tests/rdma/test_verbs.py
 
 lint: $(VENV)/installed ## Check style, types and layering
 	$(BIN)/ruff check .
@@ -64,7 +72,7 @@ format: $(VENV)/installed
 	$(BIN)/ruff check --fix .
 	$(BIN)/clang-format -i $(CXX_FILES)
 
-test-engine: ## The C++ tests under ASan, UBSan and TSan; needs doctest's header
+test-engine: ## The C++ tests under ASan, UBSan and TSan; needs doctest's and libfabric's headers
 	$(MAKE) -s -j2 -f tests/engine/Makefile SANITIZE=address,undefined
 	$(MAKE) -s -j2 -f tests/engine/Makefile SANITIZE=thread run simulated-gpu
 
@@ -128,4 +136,4 @@ $(VENV)/installed-demo: pyproject.toml setup.py $(ENGINE_SOURCES)
 	$(BIN)/pip install -q -e '.[tensorflow,examples]'
 	touch $@
 
-.PHONY: demo test test-all test-once test-backends lint docs wheel release format test-engine test-gpu-engine test-gpu test-differential test-torch-loops test-versions test-install test-image bench compare chaos
+.PHONY: demo test test-all test-once test-backends test-fabric test-rdma lint docs wheel release format test-engine test-gpu-engine test-gpu test-differential test-torch-loops test-versions test-install test-image bench compare chaos

@@ -54,6 +54,7 @@ def libfabric(names: Sequence[str]) -> list[Table]:
     times = Table("A sum or a round trip, ms", ["size", *_WAYS, _PING_PONG])
     costs = Table("CPU seconds for each GB sent", times.header)
     with Testbed(2) as bed, contextlib.ExitStack() as stack:
+        bed.use_congestion_control("cubic")  # Under bbr, only kps's own sockets would choose it.
         crews = {name: stack.enter_context(Crew(bed, [0, 1])) for name in _WAYS}
         for name, crew in crews.items():
             crew.start(KPS_ENCRYPT=0, **_WAYS[name]).join("KpsOnArrays")

@@ -299,6 +299,8 @@ def _tensorflow_io(tensorflow: str) -> Check:
 def _python(*arguments: str) -> tuple[str, str]:
     """Its output, and what went wrong if anything did."""
     outside = {k: v for k, v in config.environment().items() if not k.startswith(_LAUNCH_VARIABLES)}
+    if "rdma" in outside.get("KPS_TRANSPORT", "").lower():  # It has a check of its own.
+        del outside["KPS_TRANSPORT"]
     try:
         done = subprocess.run(
             [sys.executable, "-P", *arguments],

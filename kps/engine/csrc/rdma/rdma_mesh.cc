@@ -140,7 +140,8 @@ bool RdmaMesh::send_parcel(Departure& departure) {
   const Parcel parcel{departure.header, uint64_t(data.data() - memory_.data())};
   Peer& peer = peers_.at(departure.peer);
   peer.link.send(header, Bytes::copy_of({reinterpret_cast<const char*>(&parcel), sizeof parcel}));
-  peer.link.flush();  // So that it is read while the next is copied.
+  // A large one is read while the next is copied, and small ones share a message.
+  if (header.length >= kMaxChunk / 4) peer.link.flush();
   peer.uncollected[header.exchange] = std::move(data);
   departure.parcelled += header.length;
   counters_.bytes_sent += header.length;
