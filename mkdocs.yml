@@ -79,6 +79,7 @@ nav:
       - figures-tables.md
       - figures-slow-links.md
       - figures-reliability.md
+      - figures-rdma.md
   - Change kps:
       - architecture.md
       - development.md

@@ -170,11 +170,11 @@ def _find_secret(keywords: Mapping[str, object], file: Path | None) -> str:
 
 def _transport_of_byteps() -> str:
     """BytePS takes a switch, or the name of one of its transports."""
-    role, given = (untyped(os.environ.get(name, "")) for name in ("DMLC_ROLE", "DMLC_ENABLE_RDMA"))
+    given = untyped(os.environ.get("DMLC_ENABLE_RDMA", ""))
     is_rdma = _SWITCH | {"": False, "zmq": False, "ibverbs": True, "fabric": True, "ucx": True}
-    if role and given.lower() not in is_rdma:
+    if given.lower() not in is_rdma:
         raise ConfigError(f"DMLC_ENABLE_RDMA is {given!r}, but must be 1, ibverbs or 0.")
-    return "rdma" if role and is_rdma[given.lower()] else "auto"
+    return "rdma" if is_rdma[given.lower()] else "auto"
 
 
 def _default_cache_dir() -> Path:

@@ -66,7 +66,7 @@ def _checks(local: bool) -> Iterator[Check]:
 
 def _rdma(settings: config.Settings) -> Check:
     try:
-        device = rdma.require(settings) if settings.rdma else rdma.device()
+        device = rdma.require(settings, peers=0) if settings.rdma else rdma.device()
     except KpsError as error:
         check = Check.of_error("RDMA", error)
         if settings.rdma:
@@ -75,7 +75,7 @@ def _rdma(settings: config.Settings) -> Check:
             return Check("RDMA", "skip", "this machine has no such device.")
         return dataclasses.replace(check, status="warn")
     if settings.rdma:
-        return Check("RDMA", "ok", f"{device}.")
+        return Check("RDMA", "ok" if device.is_card else "warn", f"{device}.")
     if not device.is_card:
         return Check("RDMA", "skip", f"there is only {device}.")
     advice = "If you trust the network, set KPS_TRANSPORT=rdma and KPS_ENCRYPT=0 on every task."
@@ -105,8 +105,9 @@ def _joint_push_pull(cluster: Cluster, settings: config.Settings) -> Check:
         return dataclasses.replace(
             check, fix=f"{check.fix} `kps doctor` must run on every task, or with --local."
         )
-    way = "is encrypted" if job.plan.tls_key else "went by RDMA" if job.plan.rdma else ""
-    said = f" Data between hosts {way}." if way else ""
+    said = " Data between hosts is encrypted." if job.plan.tls_key else ""
+    if job.plan.rdma and job.role != "scheduler":
+        said = f" Data between hosts goes through {rdma.device(job.ip)}."
     return Check(name, "ok", f"{job.size} workers got the right sum.{said}")
 
 

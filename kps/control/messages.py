@@ -64,12 +64,13 @@ class Member:
 def links_differ(theirs: Member, encrypts: bool, rdma: bool, name: str) -> str:
     """Why `theirs` can have no link to the task `name`, whose settings are given. Or nothing."""
     for setting, there, here in (
-        ("KPS_TRANSPORT=rdma", theirs.rdma, rdma),
+        ("RDMA (KPS_TRANSPORT or DMLC_ENABLE_RDMA)", theirs.rdma, rdma),
         ("KPS_ENCRYPT", theirs.encrypts, encrypts),
     ):
         if there != here:
             first, second = ("on", "off") if there else ("off", "on")
-            return f"{setting} is {first} there and {second} for {name}; set it alike on all tasks"
+            states = f"{first} for {theirs.name} and {second} for {name}"
+            return f"{setting} is {states}; set it alike on all tasks"
     return ""
 
 

@@ -291,6 +291,8 @@ class Job:
             logger.info("Data between hosts is encrypted.")
         if plan.me == 0 and plan.rdma and not self.engine.failure():
             logger.info("Data between hosts goes through %s.", rdma.device(self.ip))
+        elif plan.me == 0 and settings.rdma and not plan.rdma:
+            logger.info("All tasks are on one host, so they share memory and need no RDMA.")
         with contextlib.suppress(*([PeerLostError] if self.presence else [])):  # It regroups later.
             self.check()
         self._failed_joins = None

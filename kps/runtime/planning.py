@@ -20,8 +20,9 @@ _MOST_CONNECTIONS = 256  # Each thread has one to each task.
 
 
 def open_engine(cluster: Cluster, settings: Settings, ip: str) -> Engine:
-    if settings.rdma:
-        rdma.require(settings, ip)
+    # BytePS's scheduler has data links only after a change of members.
+    if settings.rdma and (cluster.me.type != "scheduler" or settings.min_workers):
+        rdma.require(settings, len(cluster.tasks) * cluster.slots, ip)
     offset = cluster.local_index * cluster.slots + cluster.slot
     port = settings.data_port and settings.data_port + offset
     try:

@@ -49,7 +49,9 @@ def test_tasks_that_disagree_are_named(site, states):
         for i, state in enumerate(states)
     ]
     for task in tasks:
-        task.fails("worker 1", f"KPS_ENCRYPT is {states[1]} there and {states[0]} for worker 0")
+        task.fails(
+            "worker 1", f"KPS_ENCRYPT is {states[1]} for worker 1 and {states[0]} for worker 0"
+        )
 
 
 def test_newcomer_that_disagrees_is_named(site):
@@ -59,4 +61,4 @@ def test_newcomer_that_disagrees_is_named(site):
     tasks["worker 2"].signal(9)
     tasks["worker 2"].wait()
     newcomer = site.task(cluster, "worker", 2, REPORT, **elastic | {"KPS_ENCRYPT": 0})
-    newcomer.fails("KPS_ENCRYPT is off there and on for worker 0")
+    newcomer.fails("KPS_ENCRYPT is off for worker 2 and on for worker 0")

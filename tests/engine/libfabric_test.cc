@@ -23,6 +23,9 @@ TEST_CASE("the fields of libfabric that kps uses lie where its headers have them
   SAME(Info, fi_info, domain_attr);
   SAME(Info, fi_info, fabric_attr);
   SAME(EndpointAttributes, fi_ep_attr, type);
+  SAME(EndpointAttributes, fi_ep_attr, protocol);
+  SAME(DomainAttributes, fi_domain_attr, resource_mgmt);
+  SAME(FabricAttributes, fi_fabric_attr, name);
   SAME(DomainAttributes, fi_domain_attr, name);
   SAME(DomainAttributes, fi_domain_attr, threading);
   SAME(DomainAttributes, fi_domain_attr, data_progress);
@@ -75,7 +78,7 @@ TEST_CASE("what kps allocates for libfabric is large enough") {
 
 TEST_CASE("kps has libfabric's constants") {
   const std::pair<uint64_t, uint64_t> pairs[] = {
-      {kVersion, FI_VERSION(1, 9)},
+      {kVersion, FI_VERSION(1, 18)},
       {kRma, FI_RMA},
       {kRead, FI_READ},
       {kReceive, FI_RECV},
@@ -96,6 +99,7 @@ TEST_CASE("kps has libfabric's constants") {
       {kReliableDatagrams, FI_EP_RDM},
       {kThreadPerDomain, FI_THREAD_DOMAIN},
       {kManualProgress, FI_PROGRESS_MANUAL},
+      {kManagedResources, FI_RM_ENABLED},
       {kTable, FI_AV_TABLE},
       {kMessageFormat, FI_CQ_FORMAT_MSG},
       {kNoWait, FI_WAIT_NONE},

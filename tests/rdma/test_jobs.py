@@ -135,6 +135,7 @@ def test_job_goes_on_without_a_host_whose_fabric_fails(start, tmp_path):
         ({"FI_PROVIDER": ""}, ["finds no RDMA device", "fi_info", "KPS_TRANSPORT=auto"]),
         ({"FI_PROVIDER": "^psm3"}, ["finds no RDMA device with FI_PROVIDER=^psm3"]),
         ({"FI_PROVIDER": "efa"}, ["finds no RDMA device with FI_PROVIDER=efa"]),
+        ({"FI_PROVIDER": "", "FI_VERBS_IFACE": "ib9"}, ["with FI_VERBS_IFACE=ib9", "or unset"]),
         ({"LD_LIBRARY_PATH": "."}, ["needs libfabric", "apt-get install libfabric1"]),
     ],
 )
@@ -150,7 +151,27 @@ def test_tasks_that_disagree_are_named(site):
     cluster, common = site.cluster(worker=2), {"KPS_START_TIMEOUT": 3, "KPS_ENCRYPT": 0}
     first = site.task(cluster, "worker", 0, REPORT, **over_rdma(**common))
     for task in (site.task(cluster, "worker", 1, REPORT, **common), first):
-        task.fails("worker 1", "KPS_TRANSPORT=rdma is off there and on for worker 0")
+        task.fails("KPS_TRANSPORT", "is off for worker 1 and on for worker 0")
+
+
+def test_providers_that_differ_are_named(site):
+    cluster = site.cluster(worker=2)
+    tasks = [
+        site.task(cluster, "worker", i, REPORT, **APART | {"FI_PROVIDER": provider})
+        for i, provider in enumerate(["tcp", "sockets"])
+    ]
+    for task in tasks:
+        task.fails("does not fit", "from sockets of libfabric", "same libfabric and FI_ variables")
+
+
+def test_provider_as_an_env_file_gives_it(site):
+    tasks = site.job(site.cluster(worker=2), REPORT, **APART | {"FI_PROVIDER": '"tcp" \r'})
+    assert "libfabric's tcp provider on lo" in tasks["worker 0"].succeeds()
+
+
+def test_one_host_says_that_it_needs_none(site):
+    tasks = site.job(site.cluster(worker=2), REPORT, **over_rdma())
+    assert "need no RDMA" in tasks["worker 0"].succeeds()
 
 
 def test_byteps_job_that_asks_for_it(hosts, site):
@@ -160,8 +181,10 @@ def test_byteps_job_that_asks_for_it(hosts, site):
     common |= {"KPS_ENCRYPT": 0, "FI_PROVIDER": "tcp"}
     tasks = [
         site.start([*bed.on(host), *REPORT], DMLC_ROLE=role, DMLC_WORKER_ID=host, **common)
-        for host, role in ((0, "worker"), (1, "worker"), (2, "server"), (2, "scheduler"))
+        for host, role in enumerate(["worker", "worker", "server"])
     ]
+    with_no_device = common | {"FI_PROVIDER": "absent"}
+    tasks.append(site.start([*bed.on(2), *REPORT], DMLC_ROLE="scheduler", **with_no_device))
     output = "".join(task.succeeds() for task in tasks)
     assert "goes through libfabric's tcp provider on eth0" in output
 

@@ -48,7 +48,7 @@ def test_keywords_win_over_variables(monkeypatch):
         ({"DMLC_ENABLE_RDMA": "0"}, "auto"),
         ({"DMLC_ENABLE_RDMA": "zmq"}, "auto"),
         ({"DMLC_ENABLE_RDMA": "1", "KPS_TRANSPORT": "auto"}, "auto"),
-        ({"DMLC_ENABLE_RDMA": "1", "DMLC_ROLE": ""}, "auto"),
+        ({"DMLC_ENABLE_RDMA": "1", "DMLC_ROLE": ""}, "rdma"),
         ({"KPS_TRANSPORT": " RDMA"}, "rdma"),
     ],
 )

@@ -18,6 +18,11 @@ std::recursive_mutex& setup_mutex = *new std::recursive_mutex;
 
 std::string described(ssize_t status) { return ofi::library().fi_strerror(-status); }
 
+std::string version() {
+  const uint32_t number = ofi::library().fi_version();
+  return text("libfabric ", number >> 16, ".", number & 0xffff);
+}
+
 // "verbs" of "verbs;ofi_rxm"
 std::string provider_of(const ofi::Info& info) {
   const std::string name = info.fabric_attr->prov_name;
@@ -26,8 +31,10 @@ std::string provider_of(const ofi::Info& info) {
 
 // libfabric would fall back to sockets. So a provider with no card must be asked for by name.
 bool is_wanted(const ofi::Info& info) {
-  // That layer imitates reads with datagrams.
-  if (std::strstr(info.fabric_attr->prov_name, "ofi_rxd")) return false;
+  // The first imitates reads with datagrams, and the second leaves flow control to its caller.
+  const ofi::FabricAttributes& fabric = *info.fabric_attr;
+  if (std::strstr(fabric.prov_name, "ofi_rxd") || std::strstr(fabric.name, "efa-direct"))
+    return false;
   const char* const asked = std::getenv("FI_PROVIDER");
   const std::string provider = provider_of(info);
   return provider == "verbs" || provider == "efa" || (asked && *asked != '^');
@@ -40,6 +47,7 @@ std::shared_ptr<ofi::Info> find_device(const std::string& ip) {
   hints->caps = ofi::kMessages | ofi::kSend | ofi::kReceive | ofi::kRma | ofi::kRead |
                 ofi::kRemoteRead | ofi::kRemoteCommunication;
   hints->mode = ofi::kContext | ofi::kContext2;
+  hints->domain_attr->resource_mgmt = ofi::kManagedResources;
   hints->ep_attr->type = ofi::kReliableDatagrams;
   hints->domain_attr->threading = ofi::kThreadPerDomain;
   hints->domain_attr->data_progress = ofi::kManualProgress;
@@ -47,25 +55,29 @@ std::shared_ptr<ofi::Info> find_device(const std::string& ip) {
       ofi::kMrLocal | ofi::kMrVirtualAddress | ofi::kMrAllocated | ofi::kMrProviderKey;
   for (const std::string& source : {ip, std::string()}) {
     ofi::Info* first = nullptr;
-    lib.fi_getinfo(ofi::kVersion, source.empty() ? nullptr : source.c_str(), nullptr,
+    lib.fi_getinfo(std::min(ofi::kVersion, lib.fi_version()),
+                   source.empty() ? nullptr : source.c_str(), nullptr,
                    source.empty() ? 0 : ofi::kSource | ofi::kNumericHost, hints.get(), &first);
     const std::shared_ptr<ofi::Info> all(first, lib.fi_freeinfo);
     for (ofi::Info* info = first; info; info = info->next) {
       if (is_wanted(*info)) return {all, info};
     }
   }
-  const char* const asked = std::getenv("FI_PROVIDER");
+  std::string chosen;
+  for (const char* name : {"FI_PROVIDER", "FI_VERBS_IFACE", "FI_EFA_IFACE"}) {
+    if (const char* value = std::getenv(name)) chosen += text(" with ", name, "=", value);
+  }
   throw Failure(
       KPS_CONFIG,
-      text("libfabric ", lib.fi_version() >> 16, ".", lib.fi_version() & 0xffff,
-           " finds no RDMA device", asked ? text(" with FI_PROVIDER=", asked) : "",
-           ".\n  `fi_info -t FI_EP_RDM` must list verbs or efa. That takes the card's driver "
-           "(ibverbs-providers), an IP address on its interface, and in a container "
-           "`--device /dev/infiniband`."));
+      text(version(), " finds no RDMA device", chosen, ".\n  ",
+           chosen.empty() ? "" : "Correct that, or unset it. ",
+           "A card needs its driver (ibverbs-providers), an IP address on its interface, and in a "
+           "container `--device /dev/infiniband`. `fi_info` then lists verbs or efa."));
 }
 
 // Locked memory can run out in any step. With a limit of 0, the kernel says EPERM.
 std::string advice(int status) {
+  if (status == -EMFILE) return "Raise `ulimit -n`, or lower KPS_THREADS.";
   rlimit locked;
   getrlimit(RLIMIT_MEMLOCK, &locked);
   if ((status != -ENOMEM && status != -EPERM) || locked.rlim_cur == RLIM_INFINITY) {
@@ -135,7 +147,11 @@ Endpoint::Endpoint(const std::string& who, const std::string& ip, Bytes memory)
   size_t size = sizeof name;
   require(endpoint_->cm->getname(id, name, &size), "learn its address");
   const bool by_address = info->domain_attr->mr_mode & ofi::kMrVirtualAddress;
-  access_ = {provider_of(*info), std::string(name, size), registration_->key,
+  access_ = {version(),
+             info->fabric_attr->prov_name,
+             info->ep_attr->protocol,
+             std::string(name, size),
+             registration_->key,
              by_address ? reinterpret_cast<uint64_t>(memory_.data()) : 0};
 }
 
@@ -155,9 +171,11 @@ void Endpoint::open_queue() {
   }
 }
 
+std::string Endpoint::provider() const { return provider_of(*info_); }
+
 std::optional<Endpoint::Remote> Endpoint::meet(const Access& theirs) {
   Remote remote{0, theirs.key, theirs.base};
-  const bool fits = theirs.provider == access_.provider &&
+  const bool fits = theirs.provider == access_.provider && theirs.protocol == access_.protocol &&
                     theirs.name.size() == access_.name.size() &&
                     addresses_->ops->insert(addresses_.get(), theirs.name.data(), 1, &remote.number,
                                             0, nullptr) == 1;

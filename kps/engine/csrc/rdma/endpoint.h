@@ -20,12 +20,14 @@ class Endpoint {
  public:
   // What a peer needs to read that memory, and so a secret.
   struct Access {
-    std::string provider, name;
+    std::string version, provider;
+    uint32_t protocol = 0;
+    std::string name;
     uint64_t key = 0, base = 0;
 
     template <class Io>
     void fields(Io& io) {
-      io(provider, name, key, base);
+      io(version, provider, protocol, name, key, base);
     }
   };
   struct Remote {
@@ -38,7 +40,7 @@ class Endpoint {
   // names the fix.
   Endpoint(const std::string& who, const std::string& ip, Bytes memory);
 
-  const std::string& provider() const { return access_.provider; }
+  std::string provider() const;
   std::string device() const { return info_->domain_attr->name; }
   const Access& access() const { return access_; }
   std::optional<Remote> meet(const Access& theirs);  // Nothing if that is of another kind.

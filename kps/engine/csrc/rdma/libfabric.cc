@@ -3,7 +3,6 @@
 #include <dlfcn.h>
 
 #include <csignal>
-#include <cstdlib>
 
 #include "base/failure.h"
 
@@ -20,15 +19,6 @@ void* open_and_keep_signals(const char* name) {
 }
 
 Library load() {
-  // Before Linux 5.13, a fork would otherwise take pages from under the card, and EFA would abort.
-  setenv("RDMAV_FORK_SAFE", "1", /*replace=*/0);
-  // kps registers no memory that can be freed, so nothing need hook the process's allocator.
-  setenv("FI_MR_CACHE_MONITOR", "disabled", /*replace=*/0);
-  // This sizes the queue of completions, of which kps has few at a time. The default takes 16 MiB
-  // of locked memory for each endpoint, and is more than soft-RoCE allows.
-  setenv("FI_UNIVERSE_SIZE", "120", /*replace=*/0);
-  // libfabric would take an empty one to mean that no provider will do.
-  if (const char* asked = std::getenv("FI_PROVIDER"); asked && !*asked) unsetenv("FI_PROVIDER");
   void* const handle = open_and_keep_signals("libfabric.so.1");
   Library loaded;
   const auto find = [&](auto& function, const char* name) {

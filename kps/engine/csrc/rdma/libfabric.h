@@ -9,7 +9,8 @@
 
 namespace kps::ofi {
 
-constexpr uint32_t kVersion = 1 << 16 | 9;
+// To a program that asks for less, EFA only imitates reads on some cards.
+constexpr uint32_t kVersion = 1 << 16 | 18;
 
 constexpr uint64_t kMessages = 1 << 1, kRma = 1 << 2, kRead = 1 << 8, kReceive = 1 << 10,
                    kSend = 1 << 11, kRemoteRead = 1 << 12, kRemoteCommunication = 1ull << 52;
@@ -17,7 +18,8 @@ constexpr uint64_t kNumericHost = 1ull << 55, kSource = 1ull << 57;
 constexpr uint64_t kContext = 1ull << 59, kContext2 = 1ull << 52;
 constexpr int kMrLocal = 1 << 2, kMrVirtualAddress = 1 << 4, kMrAllocated = 1 << 5,
               kMrProviderKey = 1 << 6;
-constexpr int kReliableDatagrams = 3, kThreadPerDomain = 3, kManualProgress = 2, kTable = 2;
+constexpr int kReliableDatagrams = 3, kThreadPerDomain = 3, kManualProgress = 2,
+              kManagedResources = 2, kTable = 2;
 constexpr int kMessageFormat = 2, kNoWait = 0, kWaitFd = 3, kGetWait = 5, kEnable = 6;
 constexpr int kErrorAvailable = 259;
 constexpr uint64_t kAnyPeer = -1;
@@ -30,6 +32,7 @@ struct Context {
 
 struct EndpointAttributes {
   int type;
+  uint32_t protocol;
 };
 
 struct DomainAttributes {

@@ -74,18 +74,24 @@ Bytes RdmaMesh::block(uint64_t size) {
   return taken ? *std::move(taken) : Mesh::block(size);
 }
 
-RdmaMesh::Peer& RdmaMesh::greet(Link& link) {
-  if (const auto known = peers_.find(link.peer); known != peers_.end()) return known->second;
-  if (!messenger_) {  // Not before there are links, so that the other tasks hear why if it fails.
-    endpoint_.emplace(plan_.who(plan_.self), own_ip(link.channel().fd()), memory_);
-    const uint64_t size = Messenger::kMemoryBytes;
-    messenger_.emplace(*endpoint_, memory_.slice(memory_.size() - size, size));
+// Not before all links are made, so that the other tasks hear why if the device cannot be opened.
+void RdmaMesh::greet_all() {
+  for (const auto& link : links_.all()) {
+    if (!is_far(*link)) continue;
+    if (!messenger_) {
+      endpoint_.emplace(plan_.who(plan_.self), own_ip(link->channel().fd()), memory_);
+      const uint64_t size = Messenger::kMemoryBytes;
+      messenger_.emplace(*endpoint_, memory_.slice(memory_.size() - size, size));
+    }
+    Messenger::Stream& stream = messenger_->add_stream();
+    link->replace(std::make_unique<RdmaChannel>(std::move(link->channel()), *messenger_, stream));
+    link->send(links_.header_of(Type::kAccess),
+               encode(Access{endpoint_->access(), stream.own_token}));
+    link->flush();  // By the socket, which has been proved.
+    peers_.emplace(link->peer, Peer{*link, stream});
   }
-  Messenger::Stream& stream = messenger_->add_stream();
-  link.replace(std::make_unique<RdmaChannel>(std::move(link.channel()), *messenger_, stream));
-  link.send(links_.header_of(Type::kAccess), encode(Access{endpoint_->access(), stream.own_token}));
-  link.flush();  // By the socket, which has been proved.
-  return peers_.emplace(link.peer, Peer{link, stream, running_time()}).first->second;
+  has_greeted_ = true;
+  for (const auto& [peer, access] : std::exchange(early_, {})) on_access(peers_.at(peer), access);
 }
 
 void RdmaMesh::send(int peer, Header header, Bytes payload) {
@@ -153,7 +159,11 @@ void RdmaMesh::on_frame(Connection& from, const Header& header, Bytes payload) {
   if (!is_far(link) || is_closing() || header.type == Type::kHeartbeat) {
     return Mesh::on_frame(link, header, std::move(payload));
   }
-  Peer& peer = greet(link);
+  if (!has_greeted_) {
+    if (header.type == Type::kAccess) return void(early_[link.peer] = payload);
+    return Mesh::on_frame(link, header, std::move(payload));
+  }
+  Peer& peer = peers_.at(link.peer);
   switch (header.type) {
     case Type::kAccess: return on_access(peer, payload);
     case Type::kParcel: return on_parcel(peer, header, payload);
@@ -172,8 +182,11 @@ void RdmaMesh::on_access(Peer& peer, const Bytes& payload) {
   const auto theirs = decode<Access>(payload);
   peer.stream.their_token = theirs.token;
   peer.stream.remote = endpoint_->meet(theirs.endpoint);
-  if (!peer.stream.remote) {
-    return peer.stream.fail(text("its address, from ", theirs.endpoint.provider, ", does not fit"));
+  peer.met = running_time();
+  if (!peer.stream.remote) {  // Only this link has failed, so that a newcomer cannot end a job.
+    const Endpoint::Access &own = endpoint_->access(), &other = theirs.endpoint;
+    return peer.stream.fail(text("an address from ", other.provider, " of ", other.version,
+                                 " does not fit one from ", own.provider, " of ", own.version));
   }
   send(peer.link.peer, links_.header_of(Type::kHeartbeat), Bytes::copy_of(trial_text()));
 }
@@ -271,12 +284,11 @@ bool RdmaMesh::poll(double seconds) {
   if (is_retired_) return Mesh::poll(seconds);
   bool happened = Mesh::poll(messenger_ ? std::min(seconds, allowed_sleep(seconds)) : seconds);
   if (!has_greeted_ && Mesh::connected()) {
-    for (const auto& link : links_.all()) {
-      if (!is_far(*link)) continue;
-      if (!link->active()) return happened;  // The next tick reports it.
-      greet(*link);
-    }
-    has_greeted_ = happened = true;
+    const auto is_broken = [&](const auto& link) { return is_far(*link) && !link->active(); };
+    if (std::any_of(links_.all().begin(), links_.all().end(), is_broken))
+      return happened;  // See `tick`.
+    greet_all();
+    happened = true;
   }
   return (messenger_ && progress()) || happened;
 }
@@ -293,8 +305,7 @@ void RdmaMesh::tick() {
   const double time = running_time(), patience = links_.joining_seconds();
   for (auto& [number, peer] : peers_) {
     if (!peer.link.active()) continue;
-    const bool is_overdue =
-        !(peer.has_read && peer.has_been_read) && time - peer.greeted > patience;
+    const bool is_overdue = !(peer.has_read && peer.has_been_read) && time - peer.met > patience;
     if (is_overdue) peer.stream.fail("no answer");
     if (peer.stream.fault.empty()) continue;
     if (!is_overdue && time - peer.stream.faulted < kSocketFirstSeconds) continue;
@@ -308,9 +319,10 @@ void RdmaMesh::tick() {
 
 std::string RdmaMesh::advice_on(const Link& link) const {
   if (!endpoint_ || !is_far(link)) return "";
-  return text("\n  That link uses RDMA, with ", endpoint_->provider(), " on ", endpoint_->device(),
-              ". Check that both hosts' devices are on one network, or choose them with "
-              "FI_VERBS_IFACE or FI_EFA_IFACE, and that `ulimit -l` is unlimited.");
+  return text(
+      "\n  That link uses RDMA, with ", endpoint_->provider(), " on ", endpoint_->device(),
+      ". Check that both hosts have the same libfabric and FI_ variables, that their devices are "
+      "on one network (FI_VERBS_IFACE chooses one), and that `ulimit -l` is unlimited.");
 }
 
 // What has been lent stays untouched until the endpoint is closed, since a peer may be reading it.

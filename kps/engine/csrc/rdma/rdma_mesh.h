@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <list>
 #include <map>
 
@@ -53,7 +54,7 @@ class RdmaMesh final : public Mesh, Poller::Watcher {
   struct Peer {
     Link& link;
     Messenger::Stream& stream;
-    double greeted;
+    double met = INFINITY;  // When its access came. Until then, its own links' deadline runs.
     // Each end reads one parcel from the other before the job begins.
     bool has_read = false, has_been_read = false;
     size_t departures = 0;
@@ -70,7 +71,7 @@ class RdmaMesh final : public Mesh, Poller::Watcher {
   bool is_far(const Link& link) const;
   bool is_registered(const Bytes& bytes) const;
   bool has_uncollected() const;
-  Peer& greet(Link& link);
+  void greet_all();
 
   void send_parcels();
   bool send_parcel(Departure& departure);  // Returns false if there is no room for its copy.
@@ -94,7 +95,8 @@ class RdmaMesh final : public Mesh, Poller::Watcher {
   Region outgoing_{memory_.slice(kBlockBytes, kCopyBytes)};
   Region incoming_{memory_.slice(kBlockBytes + kCopyBytes, kCopyBytes)};
 
-  std::map<int, Peer> peers_;  // Those on other hosts.
+  std::map<int, Peer> peers_;   // Those on other hosts.
+  std::map<int, Bytes> early_;  // Their kAccess, where it came before this task could answer.
   std::deque<Departure> departures_;
   uint64_t last_id_ = 0;
   std::list<Read> unstarted_;
