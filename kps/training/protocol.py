@@ -339,6 +339,7 @@ class FitProtocol:
             reports, logs = self.together(Phase.TRAINED, finish) or ([], None)
         except _ShardsMoved:
             assert self._log
+            self._log.repeat()  # A newcomer will look for this boundary's result at its first call.
             if (known := self._log.known)[1:3] == (self._epoch, Phase.STEP):
                 self._batches = known.step + 1
             return None

@@ -2,6 +2,8 @@
 
 import json
 import signal
+import time
+from pathlib import Path
 
 import pytest
 from harness.elastic import NUMPY, ROWS, Job, said
@@ -27,6 +29,21 @@ def test_restarted_tasks_rejoin_with_the_state_and_position_of_the_rest(site, en
     theirs = {(s["epoch"], s["batch"]): s["updates"] for s in said(job["worker 1"], "step")}
     assert first["updates"] == theirs[first["epoch"], first["batch"]] > 16
     assert "it summed 0 bytes" not in job["ps 0"].output
+
+
+def test_newcomer_gets_the_logs_of_an_epoch_that_lost_a_worker_after_its_last_step(site, endless):
+    gate = Path(endless["until"]).with_name("gate")
+    own = {"worker 0": {"step_end": {8: KILL}}, "worker 1": {"epoch_end": {8: str(gate)}}}
+    job = Job(site, 3, 2, options=endless, own=own)
+    job["worker 1"].says('"order"')
+    job.start("worker 0").says("has found the job running")
+    time.sleep(3)  # So that it is let in as the next epoch begins, and goes through this one's end.
+    gate.touch()
+    job.wait_for("worker 0", "step")
+    endless.end()
+    job.ends_alike()
+    losses = [{e["epoch"]: e["loss"] for e in said(job[f"worker {i}"], "epoch")} for i in (0, 1)]
+    assert losses[0].items() <= losses[1].items()
 
 
 def test_survivor_with_no_majority_goes_on_when_the_other_is_back(site, endless):

@@ -98,6 +98,7 @@ def director(options):
         def on_train_batch_end(self, batch, logs=None):
             updates = int(self.model.optimizer.iterations)
             say("step", epoch=self.epoch, batch=batch, updates=updates, size=kps.size())
+            self.act("step_end")
 
         def on_test_begin(self, logs=None):
             self.act("validation")
@@ -151,7 +152,7 @@ def train():
 
 def _all_fired(task, options):
     """A fault that never comes would leave its test with nothing to show."""
-    hooks = ("step", "validation", "prediction", "epoch_end", "train_end")
+    hooks = ("step", "step_end", "validation", "prediction", "epoch_end", "train_end")
     planned = {(hook, int(updates)) for hook in hooks for updates in options.get(hook, {})}
     fired = {(order["hook"], order["updates"]) for order in said(task, "order")}
     assert planned <= fired, f"These faults never fired: {planned - fired}"
