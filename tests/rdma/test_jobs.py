@@ -95,7 +95,8 @@ def test_forks_do_no_harm_and_hide_no_death(site):
 
 def test_loading_libfabric_leaves_the_signals_alone(site):
     code = (
-        "import os, signal, time; from kps.engine import rdma\n"
+        "import signal, time; from kps.engine import rdma\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # A background job ignores it.
         "signal.signal(signal.SIGTERM, lambda *_: print('handled')); rdma.device()\n"
         "signal.raise_signal(signal.SIGTERM); signal.raise_signal(signal.SIGINT); time.sleep(9)"
     )
