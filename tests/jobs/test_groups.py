@@ -66,6 +66,7 @@ def test_a_group_outlasts_the_other_workers_and_the_stall_timeout(plain_pool):
 def test_a_group_within_a_host_does_not_ask_rank_0(plain_pool):
     def run():
         before, pair = session.current().counters(), kps.group([2, 3])
+        kps.push_pull(np.ones(1))  # So that all have read their counters.
         if kps.rank() in pair:
             kps.allgather(np.ones(100_000 * kps.rank()), group=pair)
         kps.push_pull(np.ones(1))

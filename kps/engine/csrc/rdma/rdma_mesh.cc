@@ -132,6 +132,9 @@ void RdmaMesh::send_parcels() {
 }
 
 bool RdmaMesh::send_parcel(Departure& departure) {
+  Peer& peer = peers_.at(departure.peer);
+  // A relay may have chunks of a group that it is no member of before it has met all its peers.
+  if (!peer.stream.remote) return false;
   Header header = links_.header_of(Type::kParcel);
   header.offset = departure.parcelled;
   header.length = std::min(kMaxChunk, departure.payload.size() - header.offset);
@@ -144,7 +147,6 @@ bool RdmaMesh::send_parcel(Departure& departure) {
   }
   header.exchange = ++last_id_;
   const Parcel parcel{departure.header, uint64_t(data.data() - memory_.data())};
-  Peer& peer = peers_.at(departure.peer);
   peer.link.send(header, Bytes::copy_of({reinterpret_cast<const char*>(&parcel), sizeof parcel}));
   // A large one is read while the next is copied, and small ones share a message.
   if (header.length >= kMaxChunk / 4) peer.link.flush();

@@ -74,7 +74,7 @@ class RdmaMesh final : public Mesh, Poller::Watcher {
   void greet_all();
 
   void send_parcels();
-  bool send_parcel(Departure& departure);  // Returns false if there is no room for its copy.
+  bool send_parcel(Departure& departure);  // Returns false if it must wait.
 
   void on_frame(Connection& from, const Header& header, Bytes payload) override;
   void on_access(Peer& peer, const Bytes& payload);
